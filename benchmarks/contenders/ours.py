@@ -1,0 +1,38 @@
+"""This package."""
+
+import subprocess
+import sysconfig
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import webdataset_builder
+from benchmarks.contenders.pipelines import Pipelines, load_dataset
+from benchmarks.run import Run, count_indexed
+from webdataset_builder import WebDataset  # noqa: F401  (loaded lazily: keep it off the clock)
+
+webdataset_builder.register()
+
+
+def _load(data_files: list[str], **options: Any) -> Any:
+    """`load_dataset` for files; for URLs `load`, which the manual recommends there."""
+    load = webdataset_builder.load if "://" in data_files[0] else load_dataset
+    return load(data_files, **options)
+
+
+class Ours(Pipelines):
+    def index(self, run: Run) -> int:
+        command = Path(sysconfig.get_path("scripts"), "webdataset-builder")
+        subprocess.run([command, "index", *run.shards, "--output", run.scratch], check=True)
+        return count_indexed(run.scratch)
+
+    def plan(self, run: Run) -> int:
+        """The spans of one rank. Internal, since no public call plans without real shards."""
+        from webdataset_builder._order.plan import rank_spans
+
+        counts = np.random.default_rng(0).integers(5_000, 15_001, size=100_000)
+        return len(rank_spans(counts, rank=512, world_size=1024, seed=0, epoch=1))
+
+
+TASKS = Ours(_load)

@@ -1,0 +1,130 @@
+"""The table of jobs, by group."""
+
+from benchmarks.model import Figure, Job, Side
+from benchmarks.server import BANDWIDTH, LATENCY
+
+HEAP = Figure("heap MB", "{:.0f}", lambda m: m.heap / 1e6)
+LINK = Figure("of bandwidth", "{:.0%}", lambda m: m.shard_bytes / m.seconds / BANDWIDTH)
+MOVED = Figure("of bytes moved", "{:.1%}", lambda m: m.served_bytes / m.shard_bytes)
+REQUESTS = Figure("requests", "{:.0f}", lambda m: m.requests)
+STORED = Figure("of shard size", "{:.1%}", lambda m: m.stored_bytes / m.shard_bytes)
+LABELS = Figure("labels per batch", "{:.0f}", lambda m: m.score)
+PER_ROW = Figure("µs per row", "{:.2f}", lambda m: m.seconds / m.rows * 1e6)
+
+FOUR = ("text", "images", "arrays", "audio")
+TENSORS = ("text", "images", "arrays")  # clips of unequal length make no tensor
+MEDIA = ("images", "audio")
+NETWORK = f"{LATENCY * 1000:.0f} ms per request, {BANDWIDTH / 1e6:.0f} MB/s"
+REFERENCE = {"media": "reference"}
+
+
+def against(task: str, *peers: str) -> tuple[Side, ...]:
+    return tuple(Side(contender, task) for contender in ("ours", *peers))
+
+
+def streams(task: str) -> tuple[Side, ...]:
+    return against(task, "stock", "webdataset")
+
+
+def shufflers(window: int) -> tuple[Side, ...]:
+    options = {"shuffle": window}
+    return Side("ours", "labels", options), Side("stock", "labels_after_shuffle", options)
+
+
+# Laid out by hand to read as a table: name, title; workloads, sides, figures, conditions.
+# fmt: off
+GROUPS = {
+    "core": (
+        Job("build", "Cache build",
+            FOUR, against("build", "stock", "copy"), (HEAP,)),
+        Job("rows", "Streamed rows, decoded",
+            FOUR, streams("rows"), (HEAP,)),
+        Job("torch", '`with_format("torch").iter(256)`',
+            TENSORS, streams("torch_batches"), (HEAP,)),
+        Job("shuffle-map", "`.shuffle().map(f)` rows",
+            FOUR, streams("shuffle_map"), (HEAP,)),
+        Job("arrow", "Arrow batches (webdataset and DALI: raw bytes)",
+            FOUR, against("raw_batches", "stock", "webdataset", "dali"), (HEAP,)),
+        Job("image-batches", "Decoded image batches (DALI: reader and decoder on two threads)",
+            ("images",), against("torch_batches", "dali"), (HEAP,)),
+        Job("gzip", "Streamed rows from `.tar.gz`",
+            ("text-gz",), streams("rows"), (HEAP,)),
+    ),
+    "pipelines": (
+        Job("filter", "`filter` that keeps every other row",
+            FOUR, streams("filtered"), (HEAP,), shards=1),
+        Job("batched-map", "`map(f, batched=True)`",
+            FOUR, streams("batched_map"), (HEAP,), shards=1),
+        Job("select", "`select_columns` of one small column",
+            FOUR, streams("select"), (HEAP,), shards=1),
+        Job("skip", "`skip` of half the rows",
+            FOUR, streams("skip"), (HEAP,), shards=1),
+        Job("undecoded", "`decode(False)`",
+            MEDIA, streams("undecoded"), (HEAP,), shards=1),
+        Job("numpy", '`with_format("numpy").iter(256)`',
+            TENSORS, streams("numpy_batches"), (HEAP,), shards=1),
+        Job("jax", '`with_format("jax").iter(256)`',
+            TENSORS, against("jax_batches", "stock"), (HEAP,), shards=1),
+        Job("loader", "DataLoader with two workers",
+            TENSORS, streams("loader"), (), shards=2),
+        Job("cached-rows", "Decoded rows from the finished cache",
+            FOUR, against("cached_rows", "stock"), (HEAP,), shards=1, prepare="build"),
+        Job("tiny-rows", "Streamed rows from a thousand shards of ten samples",
+            ("text-tiny",), streams("rows"), (HEAP,)),
+        Job("tiny-build", "Cache build from a thousand shards of ten samples",
+            ("text-tiny",), against("build", "stock"), (HEAP,)),
+        Job("first-row", "Time to the first row",
+            FOUR, streams("first_row"), (HEAP,)),
+        Job("cold-build", "Cache build from a cold page cache",
+            ("text", "images"), against("build", "stock", "copy"), (HEAP,), shards=2, cold=True),
+        Job("cold-rows", "Undecoded rows from a cold page cache",
+            ("images",), streams("undecoded"), (HEAP,), shards=2, cold=True),
+    ),
+    "network": (
+        Job("http", f"Rows over HTTP, media undecoded ({NETWORK})",
+            ("text-16", "images-16"), streams("undecoded"), (LINK, REQUESTS, HEAP), remote=True),
+        Job("http-first-row", f"Time to the first row over HTTP ({NETWORK})",
+            ("text-16", "images-16"), streams("first_row"), (REQUESTS,), remote=True),
+    ),
+    "indexes": (
+        Job("reference", 'Cache build with `media="reference"`',
+            ("images",), (Side("ours", "build", REFERENCE), Side("stock", "build")),
+            (STORED, HEAP)),
+        Job("reference-reads", "Shuffled decoded reads: references against stock's cache",
+            ("images",),
+            (Side("ours", "cached_shuffled", REFERENCE), Side("stock", "cached_shuffled")),
+            (HEAP,), shards=2, prepare="build"),
+        Job("index", "`webdataset-builder index` against `wds2idx`, start-up included",
+            ("images",), against("index", "dali"), ()),
+        Job("http-columns", f'`columns=["json"]` on indexed 2 MB clips over HTTP ({NETWORK})',
+            ("clips",), (Side("ours", "rows", {"columns": ["json"]}), Side("stock", "select")),
+            (MOVED, REQUESTS), remote=True),
+    ),
+    "training": (
+        Job("shuffle", "Rows under `shuffle=10_000` (the ratio is the share of the rate kept)",
+            FOUR,
+            (Side("ours", "rows", {"shuffle": 10_000}), Side("ours", "rows", label="unshuffled")),
+            (HEAP,)),
+        Job("mixing-1k", "Batches of 256 from 1,000 sorted classes, 1,000 samples held",
+            ("sorted",), shufflers(1000), (LABELS, HEAP)),
+        Job("mixing-10k", "Batches of 256 from 1,000 sorted classes, 10,000 samples held",
+            ("sorted",), shufflers(10_000), (LABELS, HEAP)),
+        Job("plan", "Planning one of 1,024 ranks: 100,000 shards, a billion samples (rows: spans)",
+            (), against("plan"), (HEAP,)),
+    ),
+    "ray": (
+        Job("ray-read", "`read_webdataset` on a running two-CPU Ray",
+            ("text",), (Side("ray", "our_reader", label="ours"), Side("ray", "own_reader")), ()),
+    ),
+    "growth": (
+        Job("growth-rows", "Streamed rows at ten times the size",
+            ("text", "text-10x"), against("rows"), (PER_ROW, HEAP)),
+        Job("growth-build", "Cache build at ten times the size",
+            ("text", "text-10x"), against("build"), (PER_ROW, HEAP)),
+    ),
+}
+# fmt: on
+
+DEFAULT_GROUPS = ("core", "pipelines", "network", "indexes", "training")
+JOBS = {job.name: job for group in GROUPS.values() for job in group}
+CONTENDERS = tuple(dict.fromkeys(side.contender for job in JOBS.values() for side in job.sides))

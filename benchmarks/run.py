@@ -1,0 +1,80 @@
+"""What a task is given, and the steps that must be the same for every contender.
+
+Standard library only: DALI's environment imports this too.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+BATCH = 256
+LOADER_BATCH = 64
+LOADER_WORKERS = 2
+SHUFFLE_BUFFER = 1000
+
+Row = Mapping[str, Any]
+
+
+class Layout(NamedTuple):
+    fields: list[str]
+    small: str  # the column that a job on metadata keeps
+    collated: list[str]  # the columns that torch's default collation can batch
+
+
+# By the name of the workload's sample generator.
+LAYOUTS = {
+    "text": Layout(["cls", "json", "txt"], "cls", ["cls", "txt"]),
+    "images": Layout(["jpg", "json", "txt"], "json", ["jpg", "txt"]),
+    "arrays": Layout(["cls", "latent.npy"], "cls", ["cls", "latent.npy"]),
+    "audio": Layout(["flac", "json"], "json", []),
+    "clips": Layout(["json", "mp4"], "json", []),
+}
+
+
+@dataclass
+class Run:
+    shards: list[str]  # paths or URLs
+    samples: int
+    kind: str  # a key of LAYOUTS
+    scratch: str  # an empty folder, on tmpfs where there is one
+    options: dict[str, Any]  # keywords for the load call
+    score: float | None = field(default=None, init=False)  # set by a task that measures quality
+
+    @property
+    def layout(self) -> Layout:
+        return LAYOUTS[self.kind]
+
+
+def count(rows: Iterable[object]) -> int:
+    return sum(1 for _ in rows)
+
+
+def count_decoded(run: Run, rows: Iterable[Row]) -> int:
+    """Count rows, asking each for its pixels or sound so that a lazy decoder gains nothing."""
+    if run.kind == "images":
+        return count(row["jpg"].load() for row in rows)
+    if run.kind == "audio":
+        return count(row["flac"]["array"] for row in rows)
+    return count(rows)
+
+
+def count_batched(batches: Iterable[Row]) -> int:
+    return sum(len(batch["__key__"]) for batch in batches)
+
+
+def count_indexed(folder: str) -> int:
+    """The samples that a folder of DALI indexes declares in its first lines."""
+    return sum(int(path.read_text().split(maxsplit=2)[1]) for path in Path(folder).glob("*.idx"))
+
+
+def is_even(row: Row) -> bool:
+    return int(row["__key__"]) % 2 == 0
+
+
+def number(row: Row) -> dict[str, int]:
+    return {"number": int(row["__key__"])}
+
+
+def numbers(batch: Row) -> dict[str, list[int]]:
+    return {"number": [int(key) for key in batch["__key__"]]}

@@ -1,0 +1,99 @@
+"""Endless seeded samples. The content is synthetic; sizes and layouts follow public datasets."""
+
+import io
+import json
+from collections.abc import Iterator
+
+import numpy as np
+import soundfile
+from PIL import Image
+
+Sample = dict[str, bytes]
+
+WORDS = (
+    "a", "the", "red", "small", "dog", "on", "with", "old", "café",
+    "near", "river", "two", "people", "猫", "street", "photo", "of", "at", "night",
+)  # fmt: skip
+
+
+def caption(rng: np.random.Generator, words: int) -> str:
+    return " ".join(WORDS[i] for i in rng.integers(len(WORDS), size=words))
+
+
+def photo(rng: np.random.Generator, side: int = 256) -> bytes:
+    """A JPEG with a photograph's 1/f spectrum, so it compresses and decodes like one."""
+    freq = np.hypot(*np.meshgrid(np.fft.rfftfreq(side), np.fft.fftfreq(side))) + 1 / side
+    spectrum = np.fft.rfft2(rng.normal(size=(3, side, side))) / freq**1.25
+    planes = np.fft.irfft2(spectrum)
+    planes = planes[0] + 0.3 * planes
+    pixels = np.clip(128 + 55 * planes / planes.std(), 0, 255).astype(np.uint8)
+    out = io.BytesIO()
+    Image.fromarray(pixels.transpose(1, 2, 0)).save(out, "JPEG", quality=95)
+    return out.getvalue()
+
+
+def text(rng: np.random.Generator) -> Iterator[Sample]:
+    """Tiny members: the cost is headers and JSON."""
+    while True:
+        meta = {"lang": "en", "score": float(rng.random()), "tags": caption(rng, 3).split()}
+        yield {
+            "cls": b"%d" % rng.integers(1000),
+            "json": json.dumps(meta).encode(),
+            "txt": caption(rng, int(rng.integers(10, 80))).encode(),
+        }
+
+
+def images(rng: np.random.Generator) -> Iterator[Sample]:
+    """Image, caption and metadata, as img2dataset lays them out."""
+    photos = [photo(rng) for _ in range(128)]
+    while True:
+        words = caption(rng, int(rng.integers(5, 25)))
+        meta = {
+            "caption": words,
+            "url": f"https://example.org/{rng.integers(10**9)}.jpg",
+            "status": "success",
+            "error_message": None,
+            "width": 256,
+            "height": 256,
+            "similarity": float(rng.random()),
+            "sha256": rng.bytes(32).hex(),
+        }
+        yield {
+            "jpg": photos[rng.integers(len(photos))],
+            "json": json.dumps(meta, indent=4).encode(),
+            "txt": words.encode(),
+        }
+
+
+def arrays(rng: np.random.Generator) -> Iterator[Sample]:
+    """Precomputed diffusion latents."""
+    while True:
+        out = io.BytesIO()
+        np.save(out, rng.normal(size=(4, 64, 64)).astype(np.float32))
+        yield {"cls": b"%d" % rng.integers(1000), "latent.npy": out.getvalue()}
+
+
+def audio(rng: np.random.Generator) -> Iterator[Sample]:
+    """Two to eight seconds of 16 kHz sound with a transcript."""
+    clips = []
+    for _ in range(32):
+        t = np.arange(rng.integers(32_000, 128_000)) / 16_000
+        wave = 0.3 * np.sin(2 * np.pi * rng.uniform(90, 300) * t) + 0.01 * rng.normal(size=t.size)
+        out = io.BytesIO()
+        soundfile.write(out, wave, 16_000, format="FLAC")
+        clips.append(out.getvalue())
+    while True:
+        meta = {"text": caption(rng, 15), "speaker": int(rng.integers(500))}
+        yield {"flac": clips[rng.integers(len(clips))], "json": json.dumps(meta).encode()}
+
+
+def clips(rng: np.random.Generator) -> Iterator[Sample]:
+    """Metadata beside 2 MB that stand for a video. They are noise: no job decodes them."""
+    while True:
+        meta = {"caption": caption(rng, 15), "seconds": float(rng.uniform(2, 10))}
+        yield {"json": json.dumps(meta).encode(), "mp4": rng.bytes(2_000_000)}
+
+
+def captions(rng: np.random.Generator) -> Iterator[Sample]:
+    while True:
+        yield {"txt": caption(rng, 10).encode()}
