@@ -1,0 +1,53 @@
+"""A fast, lossless WebDataset builder for Hugging Face `datasets`."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from ._errors import SampleError, SchemaError, ShardError, WebDatasetError
+
+if TYPE_CHECKING:
+    from ._hf.config import WebDatasetConfig
+    from ._hf.features import Audio, Image, Video
+    from ._hf.load import load
+    from ._hf.registry import register, unregister
+    from ._hf.webdataset import WebDataset
+    from ._tar.pairs import group_samples
+
+__all__ = [
+    "Audio",
+    "Image",
+    "SampleError",
+    "SchemaError",
+    "ShardError",
+    "Video",
+    "WebDataset",
+    "WebDatasetConfig",
+    "WebDatasetError",
+    "group_samples",
+    "load",
+    "register",
+    "unregister",
+]
+
+# Imported on first use: `datasets` takes a second to import, which Ray workers and `--help` skip.
+_HOMES = {
+    "Audio": "_hf.features",
+    "Image": "_hf.features",
+    "Video": "_hf.features",
+    "WebDataset": "_hf.webdataset",
+    "WebDatasetConfig": "_hf.config",
+    "group_samples": "_tar.pairs",
+    "load": "_hf.load",
+    "register": "_hf.registry",
+    "unregister": "_hf.registry",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f".{_HOMES[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""The `webdataset-builder` command."""

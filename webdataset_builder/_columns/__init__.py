@@ -1,0 +1,1 @@
+"""Members to Arrow columns: codecs, types and their widening. No I/O."""

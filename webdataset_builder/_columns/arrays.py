@@ -1,0 +1,103 @@
+"""Array formats: npy, npz, tenbin and torch's. None of them may run code."""
+
+import ast
+import io
+import math
+import struct
+import zipfile
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+NPY_MAGIC = b"\x93NUMPY"
+LONGEST_NPY_HEADER = 10_000
+# An empty array's other axes cost no bytes in the file, but do in Arrow's offsets.
+MOST_EMPTY_ROWS = 1 << 20
+
+TENBIN_MAGIC = b"~TenBin~"
+_TENBIN_DTYPES = {kind + size for kind in "fiu" for size in "1248"} - {"f1"}
+
+
+def read_npy(data: memoryview) -> NDArray[Any]:
+    if data[:6] != NPY_MAGIC or len(data) < 12 or data[6] not in (1, 2, 3):
+        raise ValueError("it is not a .npy file")
+    start = 10 if data[6] == 1 else 12
+    end = start + int.from_bytes(data[8:start], "little")
+    if end > min(len(data), LONGEST_NPY_HEADER):
+        raise ValueError(f"its header is cut short, or longer than {LONGEST_NPY_HEADER} bytes")
+    dtype, shape, is_fortran = _npy_header(bytes(data[start:end]))
+    if is_fortran:
+        return _shaped(data[end:], dtype, shape[::-1]).T
+    return _shaped(data[end:], dtype, shape)
+
+
+@lru_cache(maxsize=1024)
+def _npy_header(text: bytes) -> tuple[np.dtype[Any], tuple[int, ...], bool]:
+    try:
+        header = ast.literal_eval(text.decode().strip())
+        dtype = np.lib.format.descr_to_dtype(header["descr"])
+        shape, is_fortran = tuple(header["shape"]), header["fortran_order"]
+    except (SyntaxError, TypeError, LookupError, ValueError, RecursionError, MemoryError):
+        raise ValueError("its header is malformed") from None
+    if dtype.hasobject:
+        raise ValueError("it holds Python objects, which would need pickle")
+    if not isinstance(is_fortran, bool) or any(type(length) is not int for length in shape):
+        raise ValueError("its header is malformed")
+    return dtype, shape, is_fortran
+
+
+def read_npz(data: memoryview, limit: int) -> dict[str, NDArray[Any]]:
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        entries = archive.infolist()
+        if sum(entry.file_size for entry in entries) > limit:
+            raise ValueError(f"it inflates past max_member_size={limit}")
+        arrays = {}
+        for entry in entries:
+            with archive.open(entry) as file:
+                content = memoryview(file.read(entry.file_size))
+            arrays[entry.filename.removesuffix(".npy")] = read_npy(content)
+        return arrays
+
+
+def read_tenbin(data: memoryview) -> list[NDArray[Any]]:
+    """Each array is two chunks: type code, label, rank and shape; then the numbers."""
+    arrays, at = [], 0
+    while at < len(data):
+        header, at = _tenbin_chunk(data, at)
+        numbers, at = _tenbin_chunk(data, at)
+        code = bytes(header[:8]).rstrip(b"\0").decode("latin-1")
+        rank = int.from_bytes(header[16:24], "little")
+        if code not in _TENBIN_DTYPES or len(header) != 24 + 8 * rank:
+            raise ValueError("an array's header is malformed")
+        shape = struct.unpack(f"<{rank}q", header[24:])
+        arrays.append(_shaped(numbers, np.dtype("<" + code), shape))
+    return arrays
+
+
+def _tenbin_chunk(data: memoryview, at: int) -> tuple[memoryview, int]:
+    size = int.from_bytes(data[at + 8 : at + 16], "little")
+    if data[at : at + 8] != TENBIN_MAGIC or at + 16 + size > len(data):
+        raise ValueError(f"it is not tenbin, or is cut short, at byte {at}")
+    return data[at + 16 : at + 16 + size], at + 16 + -(-size // 64) * 64
+
+
+def read_torch(data: memoryview) -> Any:
+    import torch
+
+    try:
+        return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+    except Exception:
+        # torch's own message advises turning the protection off.
+        raise ValueError("it is damaged, or holds objects that would need pickle") from None
+
+
+def _shaped(data: memoryview, dtype: np.dtype[Any], shape: tuple[int, ...]) -> NDArray[Any]:
+    if min(shape, default=0) < 0 or not dtype.itemsize or dtype.shape:
+        raise ValueError("its header is malformed")
+    if len(data) != math.prod(shape) * dtype.itemsize:
+        raise ValueError(f"it has {len(data)} bytes for {dtype} of shape {shape}")
+    if not len(data) and math.prod(filter(None, shape)) > MOST_EMPTY_ROWS:
+        raise ValueError(f"it is empty, yet claims the shape {shape}")
+    return np.frombuffer(data, dtype).reshape(shape)

@@ -1,0 +1,169 @@
+"""What each suffix means: how a member's bytes become a value."""
+
+import json
+import re
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import cbor2
+import msgpack
+import numpy as np
+import pyarrow as pa
+
+from . import arrays, bulk
+from .types import BYTES, NULL, STRING, Digits, Media, Type, Word
+
+DEEPEST_VALUE = 256
+
+COMPRESSION_SUFFIXES = frozenset({"gz", "gzip", "bz2", "xz", "lz4", "zst", "zstd"})
+
+_MEDIA_SUFFIXES = {
+    "image": "apng avif blp bmp bufr bw cur dcx dds dib emf eps fit fits flc fli ftc ftu gbr gif "
+    "grib icb icns ico iim im j2c j2k jfif jp2 jpc jpe jpeg jpf jpg jpx msp pbm pcd pcx pgm png "
+    "pnm ppm ps psd pxr ras rgb rgba sgi tga tif tiff vda vst webp wmf xbm xpm",
+    "audio": "aac aif aiff au avr caf flac htk ircam m4a mat4 mat5 mp3 mpc2k nist oga ogg opus paf "
+    "pvf rf64 sd2 sds svx voc w64 wav wavex wve xi",
+    "video": "avi m4v mkv mov mp4 mpeg mpg webm",
+    "mesh": "glb ply stl",
+}
+# Dataset cards may call these media, but no media decoder reads them.
+NOT_MEDIA_SUFFIXES = frozenset({"h5", "hdf", "raw"})
+
+
+@dataclass(frozen=True)
+class Codec:
+    decode: Callable[[memoryview], Any]
+    """The plain path. It gives None, scalars, lists, dicts with string keys, and arrays."""
+    type: Type = NULL
+    """The type of every value, where the suffix alone decides it."""
+    decode_column: Callable[[pa.LargeBinaryArray, Type], pa.Array | None] | None = None
+    arrays_from: int | None = None
+    """The depth of lists from which nested lists of numbers stand for an array."""
+
+    @property
+    def is_opaque(self) -> bool:
+        return self.decode is bytes
+
+
+def _text(data: memoryview) -> str:
+    return str(data, "utf-8-sig")
+
+
+def _label(data: memoryview) -> Digits | Word:
+    text = _text(data).strip()
+    if not text:
+        raise ValueError("it is empty")
+    if not re.fullmatch(r"[+-]?[0-9]{1,1000}", text):
+        return Word(text)
+    number = Digits(text)
+    number.text = text
+    return number
+
+
+def _json(data: memoryview) -> Any:
+    text = bytes(data)
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise _too_deep() from None
+    if len(text) > 2 * DEEPEST_VALUE and text.count(b"[") + text.count(b"{") > DEEPEST_VALUE:
+        level = [value]
+        for _ in range(DEEPEST_VALUE):
+            nested = (
+                v.values() if type(v) is dict else v for v in level if type(v) in (dict, list)
+            )
+            level = list(chain.from_iterable(nested))
+        if any(type(item) in (dict, list) for item in level):
+            raise _too_deep()
+    return value
+
+
+def _cbor(data: memoryview) -> Any:
+    def refuse(*_: object) -> None:
+        raise ValueError("shared values are not supported")
+
+    # A few bytes of references to shared values can stand for billions of items.
+    return cbor2.loads(data, semantic_decoders={29: refuse})
+
+
+def _plain(value: Any, depth: int = 0) -> Any:
+    """A decoder's result, in the classes that types know."""
+    if value is None or type(value) in (str, int, float, bool, bytes):
+        return value
+    if depth >= DEEPEST_VALUE:
+        raise _too_deep()
+    if "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor):
+        is_brain_float = value.dtype == sys.modules["torch"].bfloat16
+        value = (value.float() if is_brain_float else value).detach().numpy()
+    if isinstance(value, np.ndarray | np.generic):
+        if value.dtype.kind in "SU":
+            return value.tolist()
+        if value.dtype.kind not in "biufmM":
+            raise ValueError(f"Arrow has no type for arrays of {value.dtype}")
+        pa.from_numpy_dtype(value.dtype)
+        return np.asarray(value)
+    if isinstance(value, Mapping):
+        if not all(isinstance(key, str) for key in value):
+            raise ValueError("it has a map whose keys are not strings")
+        return {key: _plain(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, depth + 1) for item in value]
+    if isinstance(value, bytearray | memoryview):
+        return bytes(value)
+    scalar = pa.scalar(value)
+    if pa.types.is_nested(scalar.type):
+        raise ValueError(f"there is no type for {type(value).__name__}")
+    return scalar.as_py()
+
+
+def _too_deep() -> ValueError:
+    return ValueError(f"it is nested deeper than the limit of {DEEPEST_VALUE} levels")
+
+
+def _structured(read: Callable[[memoryview], Any], arrays_from: int | None = None) -> Codec:
+    return Codec(lambda data: _plain(read(data)), arrays_from=arrays_from)
+
+
+RAW = Codec(bytes, BYTES)
+TORCH = _structured(arrays.read_torch, 0)
+
+
+def known_codecs(max_member_size: int) -> dict[str, Codec]:
+    groups = {
+        "bytes": RAW,
+        "txt text transcript": Codec(_text, STRING, bulk.text_column),
+        "cls cls2 index inx id": Codec(_label, NULL, bulk.label_column),
+        "json jsn": Codec(_json, NULL, bulk.json_column),
+        "mp msg": _structured(msgpack.unpackb),
+        "cbor": _structured(_cbor),
+        "npy": _structured(arrays.read_npy, 0),
+        "npz": _structured(partial(arrays.read_npz, limit=max_member_size), 0),
+        "ten tb": _structured(arrays.read_tenbin, 1),
+        "pth pt": TORCH,
+    }
+    groups |= {suffixes: Codec(bytes, Media(kind)) for kind, suffixes in _MEDIA_SUFFIXES.items()}
+    return {suffix: codec for suffixes, codec in groups.items() for suffix in suffixes.split()}
+
+
+def user_codec(field: str, choice: Any, known: dict[str, Codec]) -> Codec:
+    """The codec for one entry of the `decoders` option."""
+    if isinstance(choice, str) and choice.lower().lstrip(".") in known:
+        return known[choice.lower().lstrip(".")]
+    if choice is bytes:
+        return RAW
+    if callable(choice) and not (isinstance(choice, type) and issubclass(choice, np.generic)):
+        return _structured(lambda data: choice(bytes(data)))
+    try:
+        dtype = np.dtype(choice) if isinstance(choice, str | np.dtype | type) else None
+    except (TypeError, ValueError, SyntaxError):
+        dtype = None
+    if dtype is None or dtype.kind not in "biuf":
+        raise ValueError(
+            f"decoders[{field!r}] must be a known suffix such as 'txt', a NumPy dtype such as "
+            f"'float32', 'bytes' or a function, not {choice!r}"
+        )
+    return _structured(lambda data: np.frombuffer(data, dtype), 0)

@@ -1,0 +1,254 @@
+"""The types of columns, and the one rule that widens them.
+
+Types form a lattice from NULL, which nothing is known of, up to JSON, which holds any value as
+exact text. `join` gives the narrowest type that holds the values of two types unaltered. A list
+type is written `[item]` and an object type `{key: type}`.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import reduce
+from itertools import chain
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+
+# An object whose keys keep growing past this number uses them as data, and stays JSON.
+MOST_VARYING_KEYS = 256
+MOST_KEYS = 4096
+# Arrow's file format stops at 64 levels.
+DEEPEST_TYPE = 32
+EXACT_IN_FLOAT = 2**53
+
+
+@dataclass(frozen=True)
+class Leaf:
+    name: str
+    arrow: pa.DataType
+
+
+@dataclass(frozen=True)
+class Array:
+    dtype: np.dtype[Any]
+    ndim: int
+    long: bool = False
+    """Holds integers that a float would round."""
+
+
+@dataclass(frozen=True)
+class Media:
+    kind: str
+
+
+@dataclass(frozen=True)
+class Declared:
+    """A type from the user's `features`. Values are converted to it, where that is safe."""
+
+    arrow: pa.DataType
+    class_names: tuple[str, ...] = ()
+
+
+Type: TypeAlias = "Leaf | Array | Media | Declared | list[Type] | dict[str, Type]"
+Schema: TypeAlias = dict[str, Type]
+
+NULL = Leaf("null", pa.json_())
+BOOL = Leaf("bool", pa.bool_())
+INT = Leaf("int", pa.int64())
+LONG = Leaf("int beyond 2**53", pa.int64())
+FLOAT = Leaf("float", pa.float64())
+STRING = Leaf("string", pa.string())
+LABEL = Leaf("word", pa.string())
+BYTES = Leaf("bytes", pa.binary())
+JSON = Leaf("JSON", pa.json_())
+
+MEDIA_STORAGE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
+
+_WIDER = {(INT, LONG): LONG, (INT, FLOAT): FLOAT, (STRING, LABEL): LABEL}
+_WIDER |= {(number, LABEL): LABEL for number in (INT, LONG, JSON)}
+_SCALARS = {bool: BOOL, float: FLOAT, bytes: BYTES}
+
+
+class Digits(int):
+    """A label that is a number. It keeps its spelling, in case other labels are words."""
+
+    text: str
+
+
+class Word(str):
+    """A label that is not a number."""
+
+
+def join(first: Type, second: Type) -> Type:
+    if second in (first, NULL):
+        return first
+    if first == NULL:
+        return second
+    if isinstance(first, list) and isinstance(second, list):
+        return _list_of(join(first[0], second[0]))
+    if isinstance(first, dict) and isinstance(second, dict):
+        joined = join_schemas(first, second)
+        return JSON if _keys_are_data(len(joined), max(len(first), len(second))) else joined
+    if isinstance(first, Array) and isinstance(second, Array):
+        return _join_arrays(first, second)
+    if isinstance(first, Leaf) and isinstance(second, Leaf):
+        return _WIDER.get((first, second)) or _WIDER.get((second, first), JSON)
+    return JSON
+
+
+def join_schemas(first: Schema, second: Schema) -> Schema:
+    return first | {name: join(first.get(name, NULL), type_) for name, type_ in second.items()}
+
+
+def type_of(values: list[Any], depth: int = 0) -> Type:
+    """The join of the values' types."""
+    classes = dict.fromkeys(map(type, values))
+    types = (
+        _type_of_class(cls, values if len(classes) == 1 else _only(cls, values), depth)
+        for cls in classes
+        if cls is not type(None)
+    )
+    return _join_all(types)
+
+
+def accepts(fixed: Type, found: Type) -> bool:
+    """Whether a column whose type cannot change holds such values, unknown keys aside."""
+    if fixed in (NULL, JSON) or found == NULL:
+        return True
+    if isinstance(fixed, dict):
+        # Too many keys, or a mix of kinds: only the values themselves can tell.
+        return isinstance(found, dict) and all(
+            accepts(fixed[key], found[key]) for key in fixed.keys() & found.keys()
+        )
+    if isinstance(fixed, list):
+        if isinstance(found, Array) and found.ndim:
+            found = [Array(found.dtype, found.ndim - 1)]
+        return isinstance(found, list) and accepts(fixed[0], found[0])
+    if isinstance(fixed, Declared):
+        return isinstance(found, Leaf) or (isinstance(found, Array) and not found.ndim)
+    joined = join(fixed, found)
+    return joined != JSON and arrow_type(joined) == arrow_type(fixed)
+
+
+def unknown_keys(fixed: Type, found: Type, path: str) -> Iterator[str]:
+    if isinstance(fixed, list) and isinstance(found, list):
+        yield from unknown_keys(fixed[0], found[0], f"{path}[]")
+    elif isinstance(fixed, dict) and isinstance(found, dict):
+        for key in found:
+            if key in fixed:
+                yield from unknown_keys(fixed[key], found[key], f"{path}.{key}")
+            else:
+                yield f"{path}.{key}"
+
+
+def arrow_type(type_: Type) -> pa.DataType:
+    if isinstance(type_, dict):
+        return pa.struct({key: arrow_type(item) for key, item in type_.items()})
+    if isinstance(type_, list):
+        return pa.list_(arrow_type(type_[0]))
+    if isinstance(type_, Array):
+        element = pa.from_numpy_dtype(type_.dtype)
+        return reduce(lambda inner, _: pa.list_(inner), range(type_.ndim), element)
+    return MEDIA_STORAGE if isinstance(type_, Media) else type_.arrow
+
+
+def describe(type_: Type) -> str:
+    if isinstance(type_, dict):
+        return "{" + ", ".join(f"{key!r}: {describe(item)}" for key, item in type_.items()) + "}"
+    if isinstance(type_, list):
+        return f"[{describe(type_[0])}]"
+    if isinstance(type_, Array):
+        return f"{type_.ndim}-d {type_.dtype} array"
+    if isinstance(type_, Declared):
+        return str(type_.arrow)
+    return type_.kind if isinstance(type_, Media) else type_.name
+
+
+def _join_all(types: Iterable[Type]) -> Type:
+    joined: Type = NULL
+    for type_ in types:
+        joined = join(joined, type_)
+    return joined
+
+
+def _list_of(item: Type) -> Type:
+    """`datasets` judges by one item whether a list of lists needs decoding, and can miss JSON."""
+    return [JSON if isinstance(item, list) and _holds_json(item) else item]
+
+
+def _holds_json(type_: Type) -> bool:
+    if isinstance(type_, list | dict):
+        return any(map(_holds_json, type_.values() if isinstance(type_, dict) else type_))
+    return type_ == JSON
+
+
+def _only(cls: type, values: list[Any]) -> list[Any]:
+    return [value for value in values if type(value) is cls]
+
+
+def _type_of_class(cls: type, values: list[Any], depth: int) -> Type:
+    if cls in (dict, list) and depth >= DEEPEST_TYPE:
+        return JSON
+    if cls is dict:
+        keys = dict.fromkeys(chain.from_iterable(values))
+        if _keys_are_data(len(keys), max(map(len, values))) or not _is_column_name("".join(keys)):
+            return JSON
+        return {key: type_of([value.get(key) for value in values], depth + 1) for key in keys}
+    if cls is list:
+        return _list_of(type_of(list(chain.from_iterable(values)), depth + 1))
+    if cls in (int, Digits):
+        least, most = min(values), max(values)
+        if least < -(2**63) or most >= 2**63:
+            return JSON
+        return LONG if max(most, -least) > EXACT_IN_FLOAT else INT
+    if cls is str:
+        return STRING if _is_utf8("".join(values)) else JSON
+    if cls is Word:
+        return LABEL
+    if cls is np.ndarray:
+        return _type_of_arrays(values)
+    if cls in _SCALARS:
+        return _SCALARS[cls]
+    arrow_types = dict.fromkeys(pa.scalar(value).type for value in values)
+    return _join_all(Leaf(str(arrow), arrow) for arrow in arrow_types)
+
+
+def _type_of_arrays(arrays: list[Any]) -> Type:
+    joined: Type = NULL
+    for dtype, ndim in dict.fromkeys((array.dtype, array.ndim) for array in arrays):
+        long = False
+        if dtype.kind in "iu" and dtype.itemsize == 8:
+            flat = np.concatenate([array for array in arrays if array.dtype == dtype], axis=None)
+            long = max(int(flat.max(initial=0)), -int(flat.min(initial=0))) > EXACT_IN_FLOAT
+        joined = join(joined, Array(dtype.newbyteorder("="), ndim, long))
+    return joined
+
+
+def _join_arrays(first: Array, second: Array) -> Type:
+    kinds, long = {first.dtype.kind, second.dtype.kind}, first.long or second.long
+    if first.ndim != second.ndim or (first.dtype != second.dtype and not kinds <= set("iuf")):
+        return JSON
+    dtype = np.promote_types(first.dtype, second.dtype)
+    if dtype.kind == "f" and long:
+        return JSON
+    # NumPy promotes uint64 and a signed integer to a float.
+    return Array(
+        np.dtype("i8") if kinds == set("iu") and dtype.kind == "f" else dtype, first.ndim, long
+    )
+
+
+def _keys_are_data(in_all: int, in_largest: int) -> bool:
+    return in_all > MOST_KEYS or in_all > max(MOST_VARYING_KEYS, in_largest)
+
+
+def _is_column_name(text: str) -> bool:
+    return "\0" not in text and _is_utf8(text)
+
+
+def _is_utf8(text: str) -> bool:
+    """JSON can spell half a surrogate pair, which Arrow's strings cannot hold."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True

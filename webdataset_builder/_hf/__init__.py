@@ -1,0 +1,1 @@
+"""The `datasets` front end, and the only importer of `datasets`."""

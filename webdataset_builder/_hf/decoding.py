@@ -1,0 +1,76 @@
+"""Media decoded on threads, where that pays."""
+
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
+from typing import Any, TypeVar
+
+from .._errors import WebDatasetError
+from .._reader.references import Reference
+from .._storage.storage import is_local
+from .._tar.keys import KEY, URL
+from .._threads import PARALLEL_REQUESTS, ordered_map, thread_count
+from .features import Origin, OurMedia, is_reference, is_stored
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+# Smaller members spend their time in Python, where threads only get in each other's way.
+SMALLEST_FOR_THREADS = 4 << 10
+TASK_BYTES = 256 << 10
+
+
+def decode_in_order(
+    decode: Callable[[T], R], items: Sequence[T], examples: Sequence[Any], origin: Origin
+) -> Generator[R, None, None]:
+    """`map(decode, items)`. `examples` are the encoded values of a typical item."""
+    stored = list(filter(is_stored, examples))
+    references = [Reference.parse(value["path"]) for value in stored if is_reference(value)]
+    size = sum(len(value["bytes"] or b"") for value in stored) + sum(r.size for r in references)
+    threads = thread_count(origin.num_threads) if size >= SMALLEST_FOR_THREADS else 1
+    step = max(1, min(TASK_BYTES // max(size, 1), len(items) // threads))
+    if not all(is_local(reference.shard) for reference in references):
+        threads, step = PARALLEL_REQUESTS // 2, 1
+    if threads == 1 or len(items) < 2:
+        yield from map(decode, items)
+        return
+
+    def task(start: int) -> tuple[list[R], Exception | None]:
+        results = []
+        try:
+            for item in items[start : start + step]:
+                results.append(decode(item))
+        except Exception as error:
+            return results, error
+        return results, None
+
+    with closing(ordered_map(task, range(0, len(items), step), threads)) as tasks:
+        for results, error in tasks:
+            yield from results
+            if error:
+                raise error
+
+
+def decode_all(values: list[Any], feature: Any) -> list[Any]:
+    def decode(value: Any) -> Any:
+        return None if value is None else feature.decode_example(value)
+
+    if not isinstance(feature, OurMedia):
+        return list(map(decode, values))
+    example = next((value for value in values if value is not None), None)
+    return list(decode_in_order(decode, values, [example], feature.origin))
+
+
+def name_sample(error: WebDatasetError, row: Any) -> None:
+    """A media value knows its member. The row around it may know the shard and the key."""
+    if error.shard is None and isinstance(row.get(URL), str):
+        error.in_shard(row[URL])
+    if error.key is None and isinstance(row.get(KEY), str):
+        error.key = str(row[KEY])
+
+
+def name_sample_in(error: WebDatasetError, batch: Any) -> None:
+    keys = list(batch.get(KEY, ()))
+    for number, key in enumerate(keys):
+        if (error.member or "").startswith((f"{key}.", f"{key}/")):
+            name_sample(error, {name: batch[name][number] for name in (KEY, URL) if name in batch})
+            return

@@ -1,0 +1,211 @@
+"""Our features. They add no fields and equal their parents, so saved data opens without us."""
+
+import dataclasses
+import io
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import IO, Any, Self
+
+import datasets
+import PIL.Image
+import pyarrow as pa
+
+from .._columns.encode import json_text
+from .._errors import OR_SKIP, SampleError, WebDatasetError, logger
+from .._media.audio import read_sound, write_sound
+from .._media.image import image_pixels, open_image
+from .._reader import references
+from .._reader.references import SCHEME, Reference
+from .._storage.access import Access
+from . import host
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What features remember of the load that made them, also in another process."""
+
+    on_error: str = "raise"
+    num_threads: int | None = None
+    grants: dict[str, tuple[str, Access]] = field(default_factory=dict, repr=False)
+
+    def __deepcopy__(self, _: object) -> Self:
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        references.grants.update(self.grants)
+
+
+class Ours:
+    origin = Origin()
+
+    def __eq__(self, other: object) -> bool:
+        parent = type(self).__bases__[-1]
+        names = [field.name for field in dataclasses.fields(parent)]
+        return isinstance(other, parent) and all(
+            getattr(self, n) == getattr(other, n) for n in names
+        )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # How a spawned worker gets the hooks, and a dataset keeps them after `unregister()`.
+        from .hooks import install
+
+        vars(self).update(state)
+        install()
+
+
+class Value(Ours, datasets.Value):
+    ndim = 0
+    """How many of the lists around this value are the axes of one array."""
+
+
+class Json(Ours, datasets.Json):
+    """Exact in both directions. Its parent rounds floats, and takes "123" for a number."""
+
+    def encode_example(self, example_data: Any) -> Any:
+        is_text = isinstance(example_data, str) and not self.decode
+        return example_data if example_data is None or is_text else json_text(example_data)
+
+    def decode_example(self, example_data: Any, token_per_repo_id: Any = None) -> Any:
+        return None if example_data is None else json.loads(example_data)
+
+    def cast_storage(self, storage: pa.Array) -> pa.Array:
+        values = storage.to_pylist()
+        try:
+            json.loads(f"[{','.join(text for text in values if text is not None)}]")
+        except (TypeError, ValueError):
+            values = [None if value is None else json_text(value) for value in values]
+        return pa.array(values, pa.string()).cast(pa.json_())
+
+
+class OurMedia(Ours):
+    decode: bool
+
+    def decode_example(self, value: Any, token_per_repo_id: Any = None) -> Any:
+        """None for a corrupt member under `on_error="skip"`."""
+        if self.decode and is_stored(value):
+            return self.guarded(self._decode, value)
+        return super().decode_example(value, token_per_repo_id)  # type: ignore[misc]
+
+    def guarded(self, decode: Callable[[dict[str, Any]], Any], value: dict[str, Any]) -> Any:
+        try:
+            return decode(value)
+        except (WebDatasetError, ImportError):
+            raise
+        except Exception as error:  # Decoders raise all manner of errors for corrupt input.
+            problem = undecodable(value, error)
+            if self.origin.on_error == "raise":
+                raise problem from error
+            logger.warning("Skipped member %r: %s", problem.member, problem.cause)
+            return None
+
+    def _decode(self, value: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+
+class Image(OurMedia, datasets.Image):
+    """`datasets.Image`, with errors that name the member."""
+
+    def _decode(self, value: dict[str, Any]) -> PIL.Image.Image:
+        return open_image(_bytes_of(value), self.mode)
+
+    def pixels(self, value: dict[str, Any]) -> Any:
+        return image_pixels(_bytes_of(value), self.mode)
+
+
+class Audio(OurMedia, datasets.Audio):
+    """`datasets.Audio` that needs no torchcodec: values have "array" and "sampling_rate"."""
+
+    def encode_example(self, value: Any) -> Any:
+        if isinstance(value, dict) and "array" in value:
+            return {"bytes": write_sound(value["array"], value["sampling_rate"]), "path": None}
+        if isinstance(value, bytes):
+            return {"bytes": value, "path": None}
+        if is_stored(value):
+            return {"bytes": value.get("bytes"), "path": value.get("path")}
+        return super().encode_example(value)
+
+    def cast_storage(self, storage: pa.Array) -> pa.Array:
+        if pa.types.is_struct(storage.type) and storage.type.get_field_index("array") >= 0:
+            sounds = [sound and self.encode_example(sound) for sound in storage.to_pylist()]
+            storage = pa.array(sounds, self.pa_type)
+        return super().cast_storage(storage)
+
+    def _decode(self, value: dict[str, Any]) -> Any:
+        if not datasets.config.TORCHCODEC_AVAILABLE:
+            return {
+                "path": value["path"],
+                **read_sound(_file_of(value), self.sampling_rate)._asdict(),
+            }
+        from .audio_decoder import AudioDecoder
+
+        decoder = AudioDecoder(_bytes_of(value), value, self)
+        if self.origin.on_error == "skip":
+            decoder.decode_now()
+        return decoder
+
+
+class Video(OurMedia, datasets.Video):
+    """`datasets.Video`, which reads a referenced clip only where it is played."""
+
+    def _decode(self, value: dict[str, Any]) -> Any:
+        source = _file_of(value) if value["bytes"] is None else value["bytes"]
+        video = datasets.Video.decode_example(self, {"bytes": source, "path": value["path"]})
+        video._hf_encoded = value
+        return video
+
+
+class Mesh(OurMedia, datasets.Mesh):
+    def _decode(self, value: dict[str, Any]) -> Any:
+        return datasets.Mesh.decode_example(
+            self, {"bytes": _bytes_of(value), "path": value["path"]}
+        )
+
+
+MEDIA: dict[str, type[Any]] = {"image": Image, "audio": Audio, "video": Video, "mesh": Mesh}
+_OURS: list[type[Any]] = [Value, Json, *MEDIA.values()]
+_SUBCLASSES = {cls.__bases__[-1]: cls for cls in _OURS}
+
+
+def adopt(features: datasets.Features, origin: Origin | None = None) -> datasets.Features:
+    """A copy in our classes. Features that are ours keep their origin unless one is given."""
+
+    def adopted(feature: Any) -> Any:
+        cls = type(feature) if isinstance(feature, Ours) else _SUBCLASSES.get(type(feature))
+        if cls is None:
+            return None
+        ours = object.__new__(cls)
+        vars(ours).update(vars(feature), **({"origin": origin} if origin else {}))
+        return ours
+
+    return host.visit(features, adopted)
+
+
+def is_reference(value: Any) -> bool:
+    return value.get("bytes") is None and (value.get("path") or "").startswith(SCHEME)
+
+
+def is_stored(value: Any) -> bool:
+    """Whether a value is a member's bytes or a reference to them, and not some other file."""
+    return isinstance(value, dict) and (value.get("bytes") is not None or is_reference(value))
+
+
+def undecodable(value: dict[str, Any], error: Exception) -> SampleError:
+    reference = Reference.parse(value["path"]) if is_reference(value) else None
+    return SampleError(
+        f"the member cannot be decoded: {type(error).__name__}: {error}",
+        f"Repair it (`webdataset-builder verify --decode` lists all such members), {OR_SKIP}",
+        shard=reference.shard if reference else None,
+        member=reference.member if reference else value["path"],
+    )
+
+
+def _bytes_of(value: dict[str, Any]) -> bytes:
+    return Reference.parse(value["path"]).read() if value["bytes"] is None else value["bytes"]
+
+
+def _file_of(value: dict[str, Any]) -> IO[bytes]:
+    if value["bytes"] is None:
+        return Reference.parse(value["path"]).open()
+    return io.BytesIO(value["bytes"])

@@ -1,0 +1,201 @@
+"""The step that turns a stream's tables into rows and batches, for chains that read our shards.
+
+It takes the place of the one in `datasets`, which cuts each row out of its table and converts it
+by itself. State follows the rows handed out: that of the chain before a table, and a count.
+"""
+
+import copy
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+from typing import Any
+
+import datasets
+import numpy as np
+import PIL.Image
+import pyarrow as pa
+
+from .._errors import WebDatasetError
+from .._tar.keys import KEY, URL
+from . import host
+from .decoding import decode_all, decode_in_order, name_sample, name_sample_in
+from .features import OurMedia, adopt
+from .schemas import array_ndim
+from .source import sources_of
+from .tensors import FAST_FORMATS, Tensors
+from .values import as_dicts, needs_decoding, one_array, python_values
+
+Row = dict[str, Any]
+
+ROWS_AT_ONCE = 1024
+BYTES_AT_ONCE = 8 << 20
+
+
+class Formatted(host.FormattedExamplesIterable):
+    """For rows that a `map` has already made."""
+
+    def __iter__(self) -> Iterator[tuple[Any, Row]]:
+        features = None if self.ex_iterable.is_typed else self._our_features()
+        tensors = self._tensors()
+        for key, row in self.ex_iterable:
+            if features:
+                row = {name: _retyped(row.get(name), features[name]) for name in features}
+            yield key, tensors.value(row) if tensors else row
+
+    def _our_features(self) -> datasets.Features | None:
+        features = self.features or self.ex_iterable.features
+        return features and adopt(features, next(sources_of(self)).origin)
+
+    def _tensors(self) -> Tensors | None:
+        is_tensor = self.formatting and self.formatting.is_tensor
+        return Tensors(self.formatting.format_type) if is_tensor else None
+
+
+class FormattedTables(Formatted):
+    """For tables. `ex_iterable` only tells the batch size: the tables come from the one below."""
+
+    @property
+    def iter_arrow(self) -> Callable[[], Iterator[tuple[int, pa.Table]]] | None:
+        is_table = self.formatting and self.formatting.is_table
+        return self._iter_arrow if is_table and not self.force_convert_to_python else None
+
+    def _init_state_dict(self) -> dict[str, Any]:
+        before = copy.deepcopy(self.ex_iterable.ex_iterable._init_state_dict())
+        self._state_dict = {"tables": before, "rows": 0}
+        return self._state_dict
+
+    def __iter__(self) -> Iterator[tuple[int, Row]]:
+        state = self._state_dict or self._init_state_dict()
+        features, tensors = self._our_features(), self._tensors()
+        refills = next(sources_of(self)).stream.refills
+        owed, latest = 0, None
+        for table in self._tables(state):
+            count = _rows_at_once(table)
+            for start in range(0, len(table), count):
+                with closing(_rows(table.slice(start, count), features, tensors)) as rows:
+                    for row in rows:
+                        if row is None:
+                            owed += refills
+                            state["rows"] += not refills
+                            continue
+                        # Ranks wait for each other, so the next row stands in for a corrupt one.
+                        while owed:
+                            owed -= 1
+                            state["rows"] += 1
+                            yield 0, dict(row)
+                        state["rows"] += 1
+                        yield 0, (latest := row)
+        for _ in range(owed if latest else 0):
+            state["rows"] += 1
+            yield 0, dict(latest or {})
+
+    def _iter_arrow(self) -> Iterator[tuple[int, pa.Table]]:
+        state = self._state_dict or self._init_state_dict()
+        size = max(0, self.ex_iterable.batch_size or 0) or np.inf
+        pieces: list[pa.Table] = []
+        room = size
+        for table in self._tables(state):
+            while len(table):
+                pieces.append(table.slice(0, min(room, len(table))))
+                table, room = table.slice(len(pieces[-1])), room - len(pieces[-1])
+                state["rows"] += len(pieces[-1])
+                if not room:
+                    yield 0, pa.concat_tables(pieces)
+                    pieces, room = [], size
+        if pieces and not self.ex_iterable.drop_last_batch:
+            yield 0, pa.concat_tables(pieces)
+
+    @property
+    def converts_columns(self) -> bool:
+        """Whether `tensor_batches` applies. A corrupt image that is skipped changes the batches."""
+        is_fast = self.formatting and self.formatting.format_type in FAST_FORMATS
+        return bool(is_fast and self.features and next(sources_of(self)).origin.on_error == "raise")
+
+    def tensor_batches(self) -> Iterator[Row]:
+        features, tensors = self._our_features(), self._tensors()
+        assert features and tensors
+        for _, table in self._iter_arrow():
+            try:
+                batch = {
+                    name: tensors.column(one_array(table[name]), features[name])
+                    for name in features
+                }
+            except WebDatasetError as error:
+                name_sample_in(
+                    error, table.select([n for n in (KEY, URL) if n in features]).to_pydict()
+                )
+                raise
+            yield batch
+
+    def _tables(self, state: dict[str, Any]) -> Iterator[pa.Table]:
+        chain, skip = self.ex_iterable.ex_iterable, state["rows"]
+        chain.load_state_dict(state["tables"])
+        live = chain._state_dict
+        # The parent class casts tables to the features, as after `cast_column`.
+        casting = object.__new__(host.FormattedExamplesIterable)
+        vars(casting).update(ex_iterable=chain, _features=self.features)
+        for _, table in casting._iter_arrow():
+            if skip < len(table):
+                yield table.slice(skip)
+            if skip <= len(table):
+                state["tables"], state["rows"] = copy.deepcopy(live), 0
+            skip = max(0, skip - len(table))
+        state["tables"], state["rows"] = copy.deepcopy(live), 0
+
+
+def _rows_at_once(table: pa.Table) -> int:
+    by_size = len(table) * BYTES_AT_ONCE // (table.get_total_buffer_size() + 1)
+    return max(1, min(ROWS_AT_ONCE, by_size)) if len(table) > 1 else 1
+
+
+def _rows(
+    table: pa.Table, features: datasets.Features | None, tensors: Tensors | None
+) -> Generator[Row | None, None, None]:
+    """Media are decoded only a little ahead of the row in use. None stands for a skipped row."""
+    types: dict[str, Any] = features or dict.fromkeys(table.column_names)
+    media = {name: feature for name, feature in types.items() if needs_decoding(feature)}
+    columns = [
+        python_values(one_array(table[name]), feature, None if name in media else decode_all)
+        for name, feature in types.items()
+    ]
+    rows = as_dicts(list(types), columns, len(table))
+
+    def decoded(row: Row) -> Row | None:
+        for name, feature in media.items():
+            if (value := row[name]) is not None:
+                try:
+                    row[name] = (
+                        tensors.decode(value, feature) if tensors else feature.decode_example(value)
+                    )
+                except WebDatasetError as error:
+                    name_sample(error, row)
+                    raise
+                if row[name] is None:
+                    return None
+        return row
+
+    if not media:
+        yield from map(tensors.value, rows) if tensors else rows
+        return
+    origin = next((f.origin for f in media.values() if isinstance(f, OurMedia)), OurMedia.origin)
+    examples = [rows[0][name] for name in media]
+    # Each row is decoded in a copy, so that its pixels go when its user lets go of it.
+    with closing(
+        decode_in_order(lambda row: decoded(dict(row)), rows, examples, origin)
+    ) as results:
+        for row in results:
+            yield tensors.value(row) if tensors and row else row
+
+
+def _retyped(value: Any, feature: Any) -> Any:
+    """`datasets` encodes and decodes every value anew, which is lossy for a JPEG."""
+    if isinstance(value, PIL.Image.Image) and isinstance(feature, datasets.Image):
+        if feature.decode and feature.mode in (None, value.mode):
+            return value
+    elif isinstance(value, np.ndarray) and value.ndim == array_ndim(feature) > 0:
+        element = feature
+        while hasattr(element, "feature"):
+            element = element.feature
+        if element.dtype == value.dtype.name:
+            return value
+    encoded = host.encode_nested_example(feature, host.cast_to_python_objects(value), level=1)
+    return host.decode_nested_example(feature, encoded)

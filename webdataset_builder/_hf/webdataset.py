@@ -1,0 +1,218 @@
+"""The builder. `datasets` names it after this file, and patches `open` and `os` here: no I/O."""
+
+import copy
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from typing import Any
+
+import datasets
+import multiprocess
+import pyarrow as pa
+
+from .._columns.codecs import TORCH
+from .._columns.selection import Selection
+from .._columns.types import Schema, join_schemas
+from .._errors import WebDatasetError, public_url
+from .._options import OPTION_NAMES, Options
+from .._reader import references
+from .._reader.counts import known_count
+from .._reader.inference import Widening, infer_schema, storage_of
+from .._reader.part import Shard
+from .._reader.reader import Reader
+from .._reader.sidecars import shards_of_splits
+from .._reader.stream import Stream
+from .._storage.patterns import without_sidecars
+from .._storage.storage import is_local
+from . import hooks, host
+from .config import CACHE_OPTIONS, FORMAT_OPTIONS, WebDatasetConfig, access_with, options_of
+from .downloads import local_copies
+from .features import Origin, adopt
+from .schemas import conformed, declared_schema, features_of, seeded, with_array_marks
+from .source import ShardsIterable
+from .values import as_torch
+
+CACHE_FORMAT = "webdataset-builder-1"
+
+
+class WebDataset(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
+    """Loads tar shards in the WebDataset format. Its options are those of `WebDatasetConfig`."""
+
+    BUILDER_CONFIG_CLASS = WebDatasetConfig
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        hooks.install()
+        # Taken now, because the parent replaces `info` with that of an existing cache.
+        self._declared = kwargs.get("features")
+        self._card = copy.deepcopy(kwargs.get("info")) or datasets.DatasetInfo()
+        super().__init__(*args, **kwargs)
+        self._options = options_of(self.config)
+        Selection(self._options)  # Checks `columns` and `decoders` before any shard is opened.
+        self._connect(self.token, self.storage_options)
+        self.info.features = self.info.features and adopt(self.info.features, self._origin)
+
+    def _create_builder_config(
+        self, config_name: str | None = None, **kwargs: Any
+    ) -> tuple[WebDatasetConfig, str]:
+        given = {name: kwargs.pop(name) for name in OPTION_NAMES if name in kwargs}
+        config, config_id = super()._create_builder_config(config_name, **kwargs)
+        config, defaults = copy.copy(config), Options()
+        for name in OPTION_NAMES:
+            is_from_card = self.base_path and getattr(config, name) != getattr(defaults, name)
+            if is_from_card and name not in (*FORMAT_OPTIONS, *given):
+                warnings.warn(
+                    f"Ignored {name!r} in the dataset's card: pass it yourself", stacklevel=2
+                )
+                setattr(config, name, getattr(defaults, name))
+        vars(config).update({name: value for name, value in given.items() if value is not None})
+        config.validate()
+        # Under "skip", the limit decides which samples the cache holds.
+        names = (*CACHE_OPTIONS, "max_member_size") if config.on_error == "skip" else CACHE_OPTIONS
+        content = [getattr(config, name) for name in names], list(config.columns or ())
+        self.hash: str = host.Hasher.hash([CACHE_FORMAT, self.hash, config.data_files, content])
+        return config, config_id
+
+    def _info(self) -> datasets.DatasetInfo:
+        return datasets.DatasetInfo()
+
+    def _load_info(self) -> datasets.DatasetInfo:
+        info = super()._load_info()
+        info.features = adopt(info.features, self._origin)
+        return info
+
+    def _connect(self, token: str | bool | None, storage_options: dict[str, Any]) -> None:
+        options, access = self._options, access_with(token, storage_options)
+        declared = self._declared and declared_schema(self._declared)
+        is_cache_local = is_local(self._cache_dir_root)
+        cache_dir = self._cache_dir_root if is_cache_local else datasets.config.HF_DATASETS_CACHE
+        self._reader = Reader(options, access, str(cache_dir), declared)
+        splits = (self.config.data_files or {}) if options.media == "reference" else {}
+        urls = [url for urls in splits.values() for url in urls if not is_local(url)]
+        grants = {public_url(url): (url, access) for url in urls}
+        references.grants.update(grants)
+        self._origin = Origin(options.on_error, options.num_threads, grants)
+
+    def _split_generators(self, dl_manager: Any) -> list[datasets.SplitGenerator]:
+        if not self.config.data_files:
+            raise ValueError("Pass data_files or data_dir, to say where the shards are")
+        config = dl_manager.download_config
+        self._connect(config.token, config.storage_options)
+        reader, options = self._reader, self._options
+        files = {split: without_sidecars(urls) for split, urls in self.config.data_files.items()}
+        if not dl_manager.is_streaming and options.media == "embed":
+            files = {s: local_copies(urls, reader.storage, dl_manager) for s, urls in files.items()}
+        splits = shards_of_splits(reader.storage, files, options.index_files)
+        if options.media == "reference":
+            splits = {s: [replace(x, keeps_index=True) for x in xs] for s, xs in splits.items()}
+        if reader.selection.declared is None:
+            inferred = infer_schema(reader, list(splits.values()))
+            self._use(seeded(inferred, self._card.features, reader.selection))
+        else:
+            self._use(reader.selection.declared)
+        return [datasets.SplitGenerator(s, {"shards": shards}) for s, shards in splits.items()]
+
+    def _use(self, schema: Schema) -> None:
+        self._schema = schema
+        features = adopt(self._declared or features_of(schema, self._card.features), self._origin)
+        selection = self._reader.selection
+        self.info.features = with_array_marks(features, selection) if self._declared else features
+
+    def _generate_shards(self, shards: list[Shard]) -> Iterator[str]:
+        return (shard.url for shard in shards)
+
+    def _generate_examples(self, shards: list[Shard]) -> Iterator[tuple[Any, dict[str, Any]]]:
+        selection = self._reader.selection
+        tensors = [n for n in self._schema if selection.codec(selection.fields_of(n)[0]) is TORCH]
+        for number, shard in enumerate(shards):
+            for row, (_, example) in enumerate(self._iterable([shard])):
+                example.update((name, as_torch(example[name])) for name in tensors)
+                yield host.Key(number, row), example
+
+    # Streams
+
+    def as_streaming_dataset(self, *args: Any, **kwargs: Any) -> Any:
+        # On a copy: a stream's features need not be those of a cache that this builder has made.
+        builder = copy.copy(self)
+        builder.info = self.info.copy()
+        builder.info.splits = copy.deepcopy(self._card.splits)
+        return super(WebDataset, builder).as_streaming_dataset(*args, **kwargs)
+
+    def _get_examples_iterable_for_split(self, split_generator: Any) -> ShardsIterable:
+        iterable = self._iterable(split_generator.gen_kwargs["shards"])
+        required = self._reader.required(self._schema)
+        count = iterable.stream.sample_count
+        if count is None:
+            count = known_count(self._reader, iterable.stream.shards, required)
+        if count is not None:
+            name = split_generator.name
+            self.info.splits = self.info.splits or datasets.SplitDict()
+            self.info.splits[name] = datasets.SplitInfo(name, num_examples=count)
+        return iterable
+
+    def _iterable(self, shards: list[Shard]) -> ShardsIterable:
+        stream = Stream.of(self._reader, shards, self._schema)
+        return ShardsIterable(stream, self.info.features, self._origin)
+
+    # Caches
+
+    def download_and_prepare(self, *args: Any, **kwargs: Any) -> None:
+        if self._options.is_planned:
+            raise ValueError(
+                "shuffle, rank and world_size apply to streams. Pass streaming=True, or use "
+                "Dataset.shuffle and Dataset.shard."
+            )
+        super().download_and_prepare(*args, **kwargs)
+
+    def _download_and_prepare(self, dl_manager: Any, verification_mode: Any, **kwargs: Any) -> None:
+        """A card's split sizes are not checked: stock, which counted them, may have lost rows."""
+        splits = self._split_generators(dl_manager)
+        if any(split.name.lower() == "all" for split in splits):
+            raise ValueError("'all' means every split together, so no split can have that name")
+        self.info.splits = None
+        with ExitStack() as stack:
+            is_parallel = (kwargs.get("num_proc") or 1) > 1
+            self._found = stack.enter_context(multiprocess.Manager()).list() if is_parallel else []
+            self._widest = self._schema
+            while self._prepare_splits(splits, kwargs):
+                self._use(self._widest)
+                written = tuple(f"{self.dataset_name}-{split.name}" for split in splits)
+                for path in self._fs.ls(self._output_dir, detail=False):
+                    if path.rpartition("/")[2].startswith(written):
+                        self._fs.rm_file(path)
+        self._found = []
+        self.info.splits = datasets.SplitDict(dataset_name=self.dataset_name)
+        for split in splits:
+            self.info.splits.add(split.split_info)
+        self.info.download_size = dl_manager.downloaded_size
+
+    def _prepare_splits(self, splits: list[Any], kwargs: dict[str, Any]) -> bool:
+        """Writes every split, or returns True if the schema proved too narrow."""
+        for split in splits:
+            split.split_info.shard_lengths = None
+            self._prepare_split(split, **kwargs)
+            # In the order of the shards, which is the order of the columns.
+            order = {shard.url: n for n, shard in enumerate(split.gen_kwargs["shards"])}
+            for _, schema in sorted(self._found, key=lambda found: order[found[0]]):
+                self._widest = join_schemas(self._widest, schema)
+            self._found[:] = []
+        return not storage_of(self._widest).equals(storage_of(self._schema))
+
+    def _generate_tables(self, shards: list[Shard]) -> Iterator[tuple[Any, pa.Table]]:
+        features = self.info.features
+        schema = features.arrow_schema
+        widening = Widening(self._reader, self._schema, self._widest)
+        with closing(widening.tables(shards)) as tables:
+            for number, (shard, table) in enumerate(tables):
+                if len(table):
+                    yield host.Key(shard, number), conformed(table, features, schema)
+        self._found += [(shard.url, widening.schema) for shard in shards[:1]]
+
+    def _prepare_split_single(self, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        """Raises our errors as they are: between processes, a wrapped one loses its cause."""
+        try:
+            yield from super()._prepare_split_single(*args, **kwargs)
+        except host.DatasetGenerationError as error:
+            if isinstance(error.__cause__, WebDatasetError):
+                raise error.__cause__ from None
+            raise

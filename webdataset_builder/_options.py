@@ -1,0 +1,122 @@
+"""The options that all front ends share, each described and checked here."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from numbers import Integral
+from typing import Any, Literal
+
+KeyRule = Literal["first_dot", "last_dot", "directory"]
+Remainder = Literal["pad", "drop", "keep"]
+
+# Arrow's binary type has 32-bit offsets.
+LARGEST_MEMBER = 2**31 - 2
+
+
+class DefaultCount(int):
+    """Tells the default of `infer_samples`, which also stops at 16 MB, from an explicit 1000."""
+
+
+DEFAULT_INFER_SAMPLES = DefaultCount(1000)
+
+
+@dataclass(eq=False)
+class Options:
+    columns: Sequence[str] | Mapping[str, str] | None = None
+    """Fields to read, or column names with `;`-separated alternatives. All by default."""
+    missing: Literal["null", "skip", "raise"] = "null"
+    """What becomes of a sample that lacks one of the columns."""
+    case_sensitive: bool = True
+    """False lower-cases field names."""
+    decoders: Mapping[str, str | Callable[[bytes], Any] | Any] | None = None
+    """Field or suffix to a known suffix, a NumPy dtype, "bytes" or a function."""
+    key_rule: KeyRule = "first_dot"
+    """Where a member's name splits into key and field."""
+    infer_samples: int | Literal["all"] = DEFAULT_INFER_SAMPLES
+    """Samples of each split that inference reads."""
+    on_unknown_field: Literal["warn", "raise", "ignore"] = "warn"
+    """What a stream does with a field or JSON key that inference did not see."""
+    on_error: Literal["raise", "skip"] = "raise"
+    """"skip" leaves out, and logs, a bad sample or the unreadable rest of a shard."""
+    media: Literal["embed", "reference"] = "embed"
+    """"reference" stores where image, audio and video bytes lie instead of the bytes."""
+    index_files: Any = None
+    """One index per shard, shaped like `data_files`. By default found beside the shards."""
+    shuffle: int = 0
+    """Samples in a stream's shuffle window."""
+    seed: int = 0
+    """With the epoch, decides the shuffled order."""
+    rank: int = 0
+    """Which of the `world_size` shares a stream reads."""
+    world_size: int = 1
+    """The number of ranks."""
+    remainder: Remainder = "pad"
+    """"pad" and "drop" make the shares equal; "keep" lets them differ by one."""
+    num_threads: int | None = None
+    """Threads for parsing and decoding. By default this process's share of the cores, up to 8."""
+    mmap: bool = True
+    """False reads local shards with ordinary reads."""
+    max_member_size: int = LARGEST_MEMBER
+    """The largest member, after decompression, that is read into memory."""
+
+    def validate(self) -> None:
+        for name, choices in _CHOICES.items():
+            self._require(name, getattr(self, name) in choices, f"one of {choices}")
+        for name in ("case_sensitive", "mmap"):
+            self._require(name, isinstance(getattr(self, name), bool), "True or False")
+        for name, least in {"shuffle": 0, "seed": 0, "rank": 0, "world_size": 1}.items():
+            self._require(name, _is_count(getattr(self, name), least), f"an integer >= {least}")
+        self._require("rank", self.rank < self.world_size, f"below world_size={self.world_size}")
+        threads, samples, size = self.num_threads, self.infer_samples, self.max_member_size
+        self._require("num_threads", threads is None or _is_count(threads), "an integer >= 1")
+        self._require(
+            "infer_samples",
+            samples == "all" or _is_count(samples),
+            'an integer >= 1 or "all"',
+        )
+        self._require("max_member_size", _is_count(size), "a number of bytes")
+        self._require(
+            "columns",
+            self.columns is None or _is_selection(self.columns),
+            'a list of fields, or a dict such as {"image": "jpg;png"}',
+        )
+        self._require(
+            "decoders",
+            self.decoders is None
+            or (isinstance(self.decoders, Mapping) and all(map(_is_name, self.decoders))),
+            'a dict such as {"cap": "txt"}',
+        )
+
+    def _require(self, name: str, valid: bool, expected: str) -> None:
+        if not valid:
+            raise ValueError(f"{name} must be {expected}, not {getattr(self, name)!r}")
+
+    @property
+    def is_planned(self) -> bool:
+        """Whether a stream's order is planned from the shards' sample counts."""
+        return self.shuffle > 0 or self.world_size > 1
+
+
+OPTION_NAMES = tuple(field.name for field in fields(Options))
+
+_CHOICES = {
+    "missing": ("null", "skip", "raise"),
+    "key_rule": ("first_dot", "last_dot", "directory"),
+    "on_unknown_field": ("warn", "raise", "ignore"),
+    "on_error": ("raise", "skip"),
+    "media": ("embed", "reference"),
+    "remainder": ("pad", "drop", "keep"),
+}
+
+
+def _is_count(value: object, least: int = 1) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
+
+
+def _is_name(value: object) -> bool:
+    return isinstance(value, str) and value != ""
+
+
+def _is_selection(columns: object) -> bool:
+    if isinstance(columns, Mapping):
+        columns = [*columns, *columns.values()]
+    return isinstance(columns, list | tuple) and bool(columns) and all(map(_is_name, columns))

@@ -1,0 +1,1 @@
+"""Counts, seed, epoch and rank to the samples to read, in order. Pure functions."""

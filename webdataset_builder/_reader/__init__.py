@@ -1,0 +1,1 @@
+"""The one reader: shards in, Arrow tables out."""

@@ -1,0 +1,168 @@
+"""Finds a schema: from a split's first samples, or by widening it while a cache is built."""
+
+import posixpath
+import sys
+import warnings
+from collections.abc import Generator, Sequence
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from .._columns.selection import Selection
+from .._columns.table import Conversion
+from .._columns.types import Media, Schema, arrow_type, join_schemas
+from .._errors import SchemaError, WebDatasetError
+from .._options import DefaultCount
+from .._order.plan import Span
+from .._tar.members import BLOCK
+from .._tar.samples import Samples, check_field_count
+from .part import Shard
+from .reader import Piece, Reader, settle
+from .report import Report
+
+DEFAULT_BYTES = 16 << 20
+FEWEST_SAMPLES = 5
+
+
+def whole(shards: Sequence[Shard]) -> list[Span]:
+    return [Span(number) for number in range(len(shards))]
+
+
+def infer_schema(reader: Reader, splits: Sequence[Sequence[Shard]]) -> Schema:
+    """Bad samples and damage are passed over here: they are reported when the data is read."""
+    schema: Schema = {}
+    for shards in filter(None, splits):
+        schema = _infer_split(reader, shards, schema)
+    selection = reader.selection
+    if selection.alternatives is None:
+        return schema
+    if unseen := [name for name in selection.alternatives if name not in schema]:
+        warnings.warn(f"None of the first samples has a member for {unseen}", stacklevel=2)
+    return {
+        name: schema.get(name, selection.codec(fields[0]).type)
+        for name, fields in selection.alternatives.items()
+    }
+
+
+def _infer_split(reader: Reader, shards: Sequence[Shard], schema: Schema) -> Schema:
+    def open_types() -> Schema:
+        """Media need no second look, and left out of the schema they are not copied."""
+        return {name: type_ for name, type_ in schema.items() if not isinstance(type_, Media)}
+
+    if reader.options.infer_samples != "all":
+        reader = reader.divided(sys.maxsize)
+        reader.opens_ahead = False
+    report, grouping = _FirstDamage(reader), _GroupingCheck(reader.selection)
+    pieces = _first_pieces(reader, shards, report)
+    with closing(reader.conversions(pieces, shards, open_types, type_unknown=True)) as conversions:
+        for piece, conversion in conversions:
+            schema = _widened(schema, piece, conversion)
+            grouping.add(piece.source.url, piece.part.chunk.samples)
+    if report.damage and not schema and reader.options.on_error == "raise":
+        raise report.damage
+    grouping.check()
+    return schema
+
+
+def _first_pieces(
+    reader: Reader, shards: Sequence[Shard], report: Report
+) -> Generator[Piece, None, None]:
+    limit = reader.options.infer_samples
+    most_samples = sys.maxsize if limit == "all" else limit
+    most_bytes = DEFAULT_BYTES if isinstance(limit, DefaultCount) else sys.maxsize
+    count = size = 0
+    with closing(reader.pieces(shards, whole(shards), report)) as pieces:
+        for piece in pieces:
+            chunk = piece.part.chunk
+            ends = size + (chunk.size + BLOCK).cumsum()[chunk.samples.bounds[1:] - 1]
+            by_size = max(int(ends.searchsorted(most_bytes)) + 1, FEWEST_SAMPLES - count)
+            room = min(by_size, most_samples - count)
+            yield piece._replace(part=piece.part.cut(0, min(room, len(ends))))
+            if room <= len(ends):
+                return
+            count, size = count + len(ends), int(ends[-1])
+
+
+class Widening:
+    """Reads shards whole for a cache build, under a schema that may prove too narrow.
+
+    From the first value that does not fit, it yields no more tables but reads on. `schema` then
+    fits everything, so one more pass is enough however often the data drifts.
+    """
+
+    def __init__(self, reader: Reader, written: Schema, known: Schema) -> None:
+        self._reader, self._written = reader, storage_of(written)
+        self.schema = known
+
+    @property
+    def has_drifted(self) -> bool:
+        return not storage_of(self.schema).equals(self._written)
+
+    def tables(self, shards: Sequence[Shard]) -> Generator[tuple[int, pa.Table], None, None]:
+        reader = self._reader
+        report = Report(replace(reader.options, on_unknown_field="ignore"))
+        report.is_muted = self.has_drifted
+        pieces = reader.pieces(shards, whole(shards), report, reader.required(self.schema))
+        conversions = reader.conversions(pieces, shards, lambda: self.schema, type_unknown=True)
+        with closing(conversions), closing(report):
+            for piece, conversion in conversions:
+                if conversion.found and reader.selection.declared is None:
+                    self.schema = _widened(self.schema, piece, conversion)
+                    report.is_muted = self.has_drifted
+                if not report.is_muted:
+                    yield from ((piece.span, b.table) for b in settle(piece, conversion, report))
+
+
+def storage_of(schema: Schema) -> pa.Schema:
+    return pa.schema({name: arrow_type(type_) for name, type_ in schema.items()})
+
+
+def _widened(schema: Schema, piece: Piece, conversion: Conversion) -> Schema:
+    schema = join_schemas(schema, conversion.found)
+    try:
+        check_field_count(len(schema))
+    except SchemaError as error:
+        raise error.in_shard(piece.source.url) from None
+    return schema
+
+
+class _FirstDamage(Report):
+    def __init__(self, reader: Reader) -> None:
+        super().__init__(reader.options)
+        self.is_muted = True
+        self.damage: WebDatasetError | None = None
+
+    def bad_shard(self, error: WebDatasetError, whole_samples: int) -> None:
+        self.damage = self.damage or error
+
+
+class _GroupingCheck:
+    """Members of different kinds that never share a key were meant to: the key rule is wrong."""
+
+    def __init__(self, selection: Selection) -> None:
+        self._selection = selection
+        self._has_pairs = False
+        self._examples: dict[object, tuple[str, str]] = {}
+
+    def add(self, url: str, samples: Samples) -> None:
+        self._has_pairs |= len(samples.members) > len(samples)
+        if self._has_pairs:
+            return
+        for code, row in zip(*np.unique(samples.field, return_index=True), strict=True):
+            name = samples.members.name(row)
+            if not posixpath.basename(name).upper().startswith(("README", "LICENSE")):
+                codec = self._selection.codec(samples.fields[code])
+                self._examples.setdefault((codec.decode, codec.type), (url, name))
+
+    def check(self) -> None:
+        if not self._has_pairs and len(self._examples) > 1:
+            (url, first), (_, second), *_ = self._examples.values()
+            raise SchemaError(
+                f"no sample has two members, though there are several kinds, such as {first!r} "
+                f"and {second!r}",
+                "Pass key_rule='directory' if each sample is a folder, or key_rule='last_dot' if "
+                "keys contain dots; if the shard is not sorted, run `webdataset-builder convert`",
+                member=first,
+            ).in_shard(url)

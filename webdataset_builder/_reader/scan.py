@@ -1,0 +1,69 @@
+"""Lists all members of a shard, reading as little of their data as its source allows."""
+
+from collections.abc import Callable
+from contextlib import closing
+from typing import NamedTuple
+
+import numpy as np
+
+from .._options import KeyRule
+from .._storage.source import Source
+from .._tar.index_formats import Listing
+from .._tar.links import resolve_links
+from .._tar.members import BLOCK, Members
+from .._tar.scanner import Scanner
+from .._tar.spans import Bytes
+from .tar_stream import TarStream, Window, shard_compression
+
+WIDE_WINDOW = 4 << 20
+NARROW_WINDOW = 16 << 10
+# Members this far apart are cheaper to hop between than to search for.
+HOP = 512 << 10
+
+
+class Scan(NamedTuple):
+    listing: Listing
+    scanner: Scanner
+
+
+def is_plain_local_tar(source: Source) -> bool:
+    return source.is_local and not shard_compression(source.read(0, BLOCK).tobytes())
+
+
+def scan(source: Source, key_rule: KeyRule) -> Scan:
+    if is_plain_local_tar(source):
+        return scan_plain(source)
+    scanner, found, nothing = Scanner(), [], np.empty(0, np.int64)
+    with closing(TarStream(source, source.open(), 0, key_rule)) as stream:
+        window = Window(stream)
+        while not (window.has_ended or scanner.damage):
+            window.keep(nothing, nothing, scanner.position)
+            window.fill(scanner.position + max(scanner.needed, HOP))
+            found.append(scanner.feed(window.rest(scanner.position)))
+        if window.has_ended:
+            window.finish(scanner)
+    members = resolve_links(Members.join(found))
+    return Scan(Listing(members, compressed=stream.is_compressed), scanner)
+
+
+def scan_plain(source: Source) -> Scan:
+    scanner = Scanner()
+    members = walk(scanner, source.read, source.stat().size or 0, is_whole=True)
+    return Scan(Listing(resolve_links(members)), scanner)
+
+
+def walk(scanner: Scanner, read: Callable[[int, int], Bytes], size: int, is_whole: bool) -> Members:
+    """Feeds the scanner `size` bytes that can be read in any order."""
+    found, width = [], WIDE_WINDOW
+    while True:
+        start = scanner.position
+        stop = min(size, start + max(width, scanner.needed))
+        window = read(start, stop) if start < stop else np.empty(0, np.uint8)
+        found.append(scanner.feed(window))
+        if scanner.damage or stop == size:
+            break
+        is_sparse = len(found[-1]) and scanner.position - start > HOP * len(found[-1])
+        width = NARROW_WINDOW if is_sparse else min(WIDE_WINDOW, 4 * width)
+    if is_whole:
+        scanner.finish(size, window[scanner.position - start :])
+    return Members.join(found)

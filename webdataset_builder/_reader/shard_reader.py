@@ -1,0 +1,134 @@
+"""Chooses how to read a shard, and gives the wanted samples of it in parts."""
+
+import tempfile
+from collections import deque
+from collections.abc import Collection, Generator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import islice
+
+from .._columns.selection import Selection
+from .._errors import DamagedShardError, ShardError, public_url
+from .._storage.local import LocalFile
+from .._storage.remote import Download, RemoteFile
+from .._storage.source import Pieces, Source
+from .._storage.storage import Storage
+from .._tar.index_formats import REINDEX
+from .index import Index
+from .indexed import IndexMismatch, indexed_parts
+from .indexes import Indexes
+from .part import Part, Position, Shard
+from .report import Report
+from .sequential import NeedsRandomAccess, sequential_parts
+from .tar_stream import TarStream
+
+# The next shards are opened when less than this is left of the present one.
+LEAD = 32 << 20
+
+
+@dataclass
+class ShardReader:
+    """Serves one pass over some shards."""
+
+    storage: Storage
+    indexes: Indexes
+    selection: Selection
+    required: Collection[str]
+    """Samples without one of these columns do not count as samples."""
+    part_size: int
+    most_opened_ahead: int
+    report: Report
+    spools: bool = False
+    """Whether shards that allow only one pass are copied to a file first, and so regrouped."""
+
+    def __post_init__(self) -> None:
+        self._opened: deque[Download] = deque()
+
+    def close(self) -> None:
+        while self._opened:
+            self._opened.pop().close()
+
+    def parts(
+        self, shard: Shard, source: Source, start: Position, stop: int, upcoming: Sequence[Shard]
+    ) -> Generator[Part, None, None]:
+        """The parts from `start` on. Parts may hold samples before `start`, and from `stop` on."""
+        index = self.indexes.get(shard, source) if start.offset is None else None
+        if self.selection.options.media == "reference" and (not index or index.listing.compressed):
+            raise ShardError(
+                "a compressed shard has no places for media='reference' to point at",
+                "Decompress it, for example with `webdataset-builder convert`, or pass "
+                "media='embed'",
+            )
+        number = start.sample
+        try:
+            if index and not index.listing.compressed:
+                parts = self._indexed(source, index, number, stop)
+            elif self.spools:
+                parts = self._spooled(source, number, stop)
+            else:
+                parts = self._sequential(source, start, upcoming)
+            with closing(parts):
+                for part in parts:
+                    number = max(number, part.first + len(part))
+                    yield part
+        except NeedsRandomAccess:
+            yield from self._spooled(source, number, stop)
+        except IndexMismatch:
+            assert index
+            yield from self._indexed(source, self._explained(shard, source, index), number, stop)
+
+    def _indexed(
+        self, source: Source, index: Index, start: int, stop: int
+    ) -> Generator[Part, None, None]:
+        settings = self.selection, self.required, self.part_size, self.report
+        return indexed_parts(source, index, range(start, stop), *settings)
+
+    def _explained(self, shard: Shard, source: Source, index: Index) -> Index:
+        """An index that disagrees with its shard is at fault, unless the shard is damaged."""
+        fresh = self.indexes.rescan(source)
+        known = fresh.samples.members.offset
+        listed = index.samples.members.offset[: len(known)]
+        if fresh.damage and len(listed) == len(known) and (listed == known).all():
+            return fresh
+        path = public_url(shard.sidecar or str(self.indexes.kept_path(source)))
+        raise ShardError(f"its index {path!r} is stale or wrong: the headers disagree", REINDEX)
+
+    def _sequential(
+        self, source: Source, start: Position, upcoming: Sequence[Shard]
+    ) -> Generator[Part, None, None]:
+        offset = start.offset or 0
+        pieces: Pieces
+        if isinstance(source, RemoteFile):
+            pieces = self._opened.popleft() if self._opened else source.open(offset, self.part_size)
+        else:
+            pieces = source.open(offset)
+        with closing(TarStream(source, pieces, offset, self.selection.options.key_rule)) as stream:
+            if isinstance(pieces, Download):
+                stream.on_progress = lambda: self._open_ahead(source, pieces.position, upcoming)
+            first = start.sample if offset else 0
+            settings = self.selection, self.required, self.part_size, self.report
+            yield from sequential_parts(source.url, stream, first, *settings)
+
+    def _open_ahead(self, source: Source, position: int, upcoming: Sequence[Shard]) -> None:
+        size = source.stat().size or LEAD
+        count = min(self.most_opened_ahead, max(1, LEAD // size)) if size - position < LEAD else 0
+        for shard in islice(upcoming, len(self._opened), max(count, len(self._opened))):
+            following = self.storage.source(shard.url)
+            if not isinstance(following, RemoteFile) or shard.sidecar or shard.keeps_index:
+                return
+            self._opened.append(following.open(0, self.part_size))
+
+    def _spooled(self, source: Source, start: int, stop: int) -> Generator[Part, None, None]:
+        stream = TarStream(source, source.open(), 0, self.selection.options.key_rule)
+        with closing(stream), tempfile.NamedTemporaryFile(suffix=".tar") as file:
+            file.writelines(iter(stream.read, b""))
+            file.flush()
+            copy = LocalFile(file.name)
+            try:
+                for part in self._indexed(copy, self.indexes.rescan(copy), start, stop):
+                    yield part.unseekable()
+            except DamagedShardError:
+                if not stream.damage:
+                    raise
+        if stream.damage:
+            raise stream.damage

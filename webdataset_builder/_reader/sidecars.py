@@ -1,0 +1,109 @@
+"""Finds the indexes and count files beside shards, with one look at each folder."""
+
+import os
+import posixpath
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from itertools import chain, islice
+from typing import Any
+
+from .._errors import AccessError, MissingShardError, TransferError, public_url
+from .._storage.patterns import find_files
+from .._storage.storage import Storage
+from .._tar.count_files import COUNT_FILES, read_count_file
+from .._tar.index_formats import is_dali_index
+from .._threads import PARALLEL_REQUESTS, ordered_map
+from .part import Shard
+
+LARGEST_COUNT_FILE = 64 << 20
+# Each probe is a request, so a host that cannot list is not asked for timm's rarer `info.json`.
+PROBED_COUNT_FILES = COUNT_FILES[:2]
+
+
+def shards_of_splits(
+    storage: Storage, splits: Mapping[str, Sequence[str]], index_files: Any
+) -> dict[str, list[Shard]]:
+    """`index_files` is a pattern or a list for all shards in order, or a dict of them by split."""
+    if isinstance(index_files, Mapping):
+        if unknown := set(index_files) - set(splits):
+            raise ValueError(f"index_files names splits that data_files lacks: {sorted(unknown)}")
+        return {
+            split: find_sidecars(storage, urls, index_files.get(split))
+            for split, urls in splits.items()
+        }
+    found = iter(find_sidecars(storage, list(chain(*splits.values())), index_files))
+    return {split: list(islice(found, len(urls))) for split, urls in splits.items()}
+
+
+def find_sidecars(storage: Storage, urls: Sequence[str], index_files: Any) -> list[Shard]:
+    if index_files is not None:
+        is_single = isinstance(index_files, str | os.PathLike)
+        index_files = find_files([index_files] if is_single else index_files, storage.access)
+        if len(index_files) != len(urls):
+            raise ValueError(
+                f"index_files must name one index for each of the {len(urls)} shards, in the "
+                f"same order, but it names {len(index_files)}"
+            )
+        return list(map(Shard, urls, index_files))
+    folders: dict[str, list[str]] = {}
+    for url in urls:
+        folders.setdefault(posixpath.dirname(public_url(url)), []).append(url)
+    threads = min(len(folders), PARALLEL_REQUESTS) or 1
+    found = ordered_map(lambda folder: _look_in(storage, folder, folders[folder]), folders, threads)
+    shards = {shard.url: shard for in_folder in found for shard in in_folder}
+    return [shards[url] for url in urls]
+
+
+def sidecar_name(shard_name: str) -> str:
+    return f"{shard_name.removesuffix('.tar')}.idx"
+
+
+def _look_in(storage: Storage, folder: str, urls: list[str]) -> list[Shard]:
+    if "?" in urls[0] or "::" in urls[0]:  # A signature opens one file only.
+        return list(map(Shard, urls))
+    folder = posixpath.dirname(urls[0])
+    names = storage.names_in(folder)
+    base_names = list(map(posixpath.basename, urls))
+
+    def read(name: str) -> bytes:
+        return _read_if_there(storage, posixpath.join(folder, name))
+
+    if names is None:
+        probes = [sidecar_name(base_names[0]), *PROBED_COUNT_FILES]
+        contents = dict(zip(probes, ordered_map(read, probes, len(probes)), strict=True))
+        names = set(map(sidecar_name, base_names)) if is_dali_index(contents[probes[0]]) else set()
+    else:
+        contents = {name: read(name) for name in COUNT_FILES if name in names}
+    counts: dict[str, int] = {}
+    for name in reversed(COUNT_FILES):
+        counts |= read_count_file(name, contents.get(name, b""))
+
+    shards = []
+    for url, base_name in zip(urls, base_names, strict=True):
+        shard = Shard(url, count=counts.get(base_name))
+        for name in (f"{base_name}.idx", sidecar_name(base_name)):
+            if name in names and base_name.endswith(".tar"):
+                shard = replace(
+                    shard, sidecar=posixpath.join(folder, name), is_sidecar_optional=True
+                )
+        shards.append(shard)
+    return shards
+
+
+def _read_if_there(storage: Storage, url: str) -> bytes:
+    """All of a count file; of anything else, such as an index, the first piece is enough."""
+    data = bytearray()
+    try:
+        with closing(storage.source(url).open()) as pieces:
+            for piece in pieces:
+                data += piece
+                is_json = bytes(data[:64]).lstrip(b"\xef\xbb\xbf \t\r\n")[:1] in (b"{", b"")
+                if len(data) > (LARGEST_COUNT_FILE if is_json else 8):
+                    break
+    except (MissingShardError, AccessError):
+        return b""
+    except TransferError as error:
+        if error.offset is not None:  # The host is down, as opposed to refusing this name.
+            raise
+    return bytes(data)

@@ -1,0 +1,125 @@
+"""A shard as one pass over its tar's bytes, whatever its compression, and a window onto them."""
+
+from collections.abc import Callable, Iterator
+from itertools import chain
+
+import numpy as np
+
+from .._errors import DamagedShardError, ShardError
+from .._options import KeyRule
+from .._storage.compression import compression_of, decompress
+from .._storage.remote import RemoteFile
+from .._storage.source import Pieces, Source
+from .._storage.zip import zip_as_tar
+from .._tar.header import checked_size
+from .._tar.keys import split_name
+from .._tar.members import BLOCK
+from .._tar.scanner import Scanner
+from .._tar.spans import Bytes, Ints, gather, spans_of
+
+# Past this, a new request is quicker than reading on.
+SHORTEST_JUMP = 32 << 20
+
+
+def shard_compression(head: bytes) -> str | None:
+    """By content. A member's name may begin like a compressed file, so a valid header wins."""
+    compression = compression_of(head)
+    return None if compression and checked_size(head[:BLOCK]) is not None else compression
+
+
+class TarStream:
+    def __init__(self, source: Source, pieces: Pieces, start: int, key_rule: KeyRule) -> None:
+        """Takes over `pieces`, which begin at `start`. Only a plain tar can be entered midway."""
+        self.position = start
+        self.is_compressed = False
+        self.damage: ShardError | None = None
+        self.on_progress: Callable[[], None] = lambda: None
+        self._source, self._open = source, pieces
+        self._pieces = self._raw() if start else self._decompressed(key_rule)
+
+    def read(self, not_before: int = 0) -> bytes:
+        """The next piece, which ends at the new `position`. Empty at the end, or at damage."""
+        if not_before - self.position > SHORTEST_JUMP and self._can_jump_to(not_before):
+            self._open.close()
+            self._open, self.position = self._source.open(not_before), not_before
+            self._pieces = self._raw()
+        try:
+            for piece in self._pieces:
+                self.position += len(piece)
+                if piece and self.position > not_before:
+                    return piece[not_before - self.position :]
+        except DamagedShardError as error:
+            error.offset = self.position
+            self.damage = error
+        return b""
+
+    def close(self) -> None:
+        self._open.close()
+
+    def _can_jump_to(self, offset: int) -> bool:
+        source = self._source
+        if self.is_compressed or (isinstance(source, RemoteFile) and source.ignores_ranges):
+            return False
+        return offset <= (source.stat().size or 0)
+
+    def _raw(self) -> Iterator[bytes]:
+        for piece in self._open:
+            self.on_progress()
+            yield piece
+
+    def _decompressed(self, key_rule: KeyRule) -> Iterator[bytes]:
+        raw, head = self._raw(), b""
+        while len(head) < BLOCK and (piece := next(raw, b"")):
+            head += piece
+        compression = shard_compression(head)
+        self.is_compressed = compression is not None
+        if compression == "zip":
+            self._open.close()
+            yield from zip_as_tar(self._source, lambda name: (split_name(name, key_rule) or "/")[0])
+        elif compression:
+            yield from decompress(chain([head], raw), compression)
+        else:
+            yield from chain([head], raw)
+
+
+class Window:
+    """The latest bytes of a stream: `data[i]` is byte `base + i`, after any that were kept."""
+
+    def __init__(self, stream: TarStream) -> None:
+        self.base = stream.position
+        self.has_ended = False
+        self._stream = stream
+        self._buffer = np.empty(0, np.uint8)
+        self._filled = 0
+
+    @property
+    def data(self) -> Bytes:
+        return self._buffer[: self._filled]
+
+    def rest(self, offset: int) -> Bytes:
+        return self.data[offset - self.base :]
+
+    def fill(self, stop: int) -> None:
+        while self.base + self._filled < stop and not self.has_ended:
+            piece = self._stream.read(self.base + self._filled)
+            self.has_ended = not piece
+            filled = self._filled + len(piece)
+            if filled > len(self._buffer):
+                # Pages that are never written cost nothing, so there is room to spare.
+                grown = np.empty(max(filled, stop - self.base) * 5 // 4 + (1 << 20), np.uint8)
+                grown[: self._filled] = self.data
+                self._buffer = grown
+            self._buffer[self._filled : filled] = np.frombuffer(piece, np.uint8)
+            self._filled = filled
+
+    def keep(self, at: Ints, sizes: Ints, offset: int) -> Ints:
+        """Lets go of all but some spans and what lies from `offset` on. Gives their new places."""
+        kept = spans_of(gather(self.data, at, sizes))[0]
+        self._buffer = np.concatenate([kept, self.rest(offset)])
+        self._filled, self.base = len(self._buffer), offset - len(kept)
+        return np.append(0, sizes.cumsum())[:-1]
+
+    def finish(self, scanner: Scanner) -> None:
+        """Once the stream has ended. Damage to the compression explains any to the tar."""
+        scanner.finish(self._stream.position, self.rest(scanner.position))
+        scanner.damage = self._stream.damage or scanner.damage

@@ -1,0 +1,1 @@
+"""URL to bytes: local maps, remote streams that reconnect, compression."""

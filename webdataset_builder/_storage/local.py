@@ -1,0 +1,75 @@
+"""Local files. Each range is mapped by itself, so no file stays open and memory stays flat."""
+
+import mmap
+import os
+from collections.abc import Generator, Sequence
+from io import FileIO
+
+import numpy as np
+
+from .._errors import AccessError, MissingShardError
+from .._tar.spans import Bytes
+from .source import Range, Stat, changed
+
+# Below this, a copy costs less than a mapping.
+SMALLEST_MAP = 1 << 18
+PIECE = 1 << 18
+
+
+class LocalFile:
+    is_local = True
+
+    def __init__(self, url: str, use_mmap: bool = True) -> None:
+        self.url = url
+        self._use_mmap = use_mmap
+        self._stat: Stat | None = None
+
+    def stat(self) -> Stat:
+        if self._stat is None:
+            self._open()[0].close()
+        assert self._stat
+        return self._stat
+
+    def read(self, start: int, stop: int | None) -> Bytes:
+        file, size = self._open()
+        with file:
+            count = max(0, (size if stop is None else min(stop, size)) - start)
+            if self._use_mmap and count >= SMALLEST_MAP:
+                lead = start % mmap.ALLOCATIONGRANULARITY
+                mapped = mmap.mmap(
+                    file.fileno(), lead + count, access=mmap.ACCESS_READ, offset=start - lead
+                )
+                return np.frombuffer(mapped, np.uint8, count, lead)
+            data, filled = np.empty(count, np.uint8), 0
+            file.seek(start)
+            while filled < count:
+                step = file.readinto(data[filled:].data)
+                if not step:
+                    raise changed(self.url)
+                filled += step
+            return data
+
+    def read_ranges(self, ranges: Sequence[Range]) -> Generator[Bytes, None, None]:
+        return (self.read(start, stop) for start, stop in ranges)
+
+    def open(self, start: int = 0) -> Generator[bytes, None, None]:
+        with self._open()[0] as file:
+            file.seek(start)
+            while piece := file.read(PIECE):
+                yield piece
+
+    def _open(self) -> tuple[FileIO, int]:
+        try:
+            file = FileIO(self.url.removeprefix("file://"))
+        except (FileNotFoundError, IsADirectoryError):
+            remedy = "Check the path; if the shard was moved, load it from its new place"
+            raise MissingShardError("there is no such file", remedy, shard=self.url) from None
+        except PermissionError:
+            raise AccessError("access is denied", "Check its permissions", shard=self.url) from None
+        status = os.fstat(file.fileno())
+        stat = Stat(status.st_size, str(status.st_mtime_ns))
+        if self._stat not in (None, stat):
+            file.close()
+            raise changed(self.url)
+        self._stat = stat
+        return file, status.st_size

@@ -1,0 +1,56 @@
+"""Turns a URL into a `Source`."""
+
+import os
+from typing import Any
+
+from .access import Access, protocol_of
+from .generic import GenericTransport
+from .local import LocalFile
+from .remote import RemoteFile
+from .source import Source
+from .transport import Transport
+
+
+class Storage:
+    """Keeps each remote file it has met, and so its identity and its signed address."""
+
+    def __init__(self, access: Access, use_mmap: bool = True) -> None:
+        self.access, self._use_mmap = access, use_mmap
+        self._remote: dict[str, RemoteFile] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Storage, (self.access, self._use_mmap)
+
+    def source(self, url: str) -> Source:
+        if is_local(url):
+            return LocalFile(url, self._use_mmap)
+        if url not in self._remote:
+            self._remote[url] = RemoteFile(url, self._transport(url), self.access.patience)
+        return self._remote[url]
+
+    def names_in(self, folder: str) -> set[str] | None:
+        """The names in a folder, from one listing. None where folders cannot be listed."""
+        if protocol_of(folder) in ("http", "https") or "::" in folder:
+            return None
+        try:
+            if is_local(folder):
+                return set(os.listdir(folder.removeprefix("file://") or "."))
+            fs, path = self.access.file_system(folder)
+            return {name.rpartition("/")[2] for name in fs.ls(path, detail=False)}
+        except (OSError, NotImplementedError):
+            return None
+
+    def _transport(self, url: str) -> Transport:
+        # aiohttp and huggingface_hub are slow to import, and local shards need neither.
+        from .http import HttpTransport
+        from .s3 import S3Transport
+
+        if protocol_of(url) in ("http", "https", "hf"):
+            return HttpTransport(url, self.access)
+        if protocol_of(url) in ("s3", "s3a"):
+            return S3Transport(url, self.access)
+        return GenericTransport(url, self.access)
+
+
+def is_local(url: str) -> bool:
+    return protocol_of(url) == "file"

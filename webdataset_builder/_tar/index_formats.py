@@ -1,0 +1,108 @@
+"""Indexes as bytes: DALI's text format, which users share, and the one we keep in the cache."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from .._errors import ShardError
+from .members import BLOCK, FILE, Members
+from .samples import Samples
+from .spans import gather
+
+KEPT_INDEX_VERSION = 1
+REINDEX = "Delete the index, or write it again with `webdataset-builder index`"
+
+_WORDS_PER_MEMBER = {b"v1.1": 3, b"v1.2": 4}
+_WHITESPACE = np.zeros(256, bool)
+_WHITESPACE[list(b" \t\r\n")] = True
+
+
+class Listing(NamedTuple):
+    members: Members
+    """With links resolved."""
+    named: bool = True
+    """False for DALI's v1.1, which has suffixes only: line numbers stand in for the keys."""
+    compressed: bool = False
+    """If so, the offsets are those of the decompressed tar, and only the count is of use."""
+
+
+def is_dali_index(data: bytes) -> bool:
+    return data.removeprefix(b"\xef\xbb\xbf").startswith(b"v1.")
+
+
+def read_dali_index(data: bytes) -> Listing:
+    """Line one is `<version> <samples>`; each other holds `<suffix> <offset> <size> [<name>]`s."""
+    first_line, _, body = data.removeprefix(b"\xef\xbb\xbf").partition(b"\n")
+    version, _, stated = first_line.strip().partition(b" ")
+    if version not in _WORDS_PER_MEMBER:
+        raise ShardError("its index is not in DALI's format v1.1 or v1.2", REINDEX)
+    width = _WORDS_PER_MEMBER[version]
+    text = np.frombuffer(b" " + body + b" ", np.uint8)
+    edges = np.flatnonzero(np.diff(_WHITESPACE[text])) + 1
+    start, length = edges[::2], edges[1::2] - edges[::2]
+    line = np.flatnonzero(text == ord("\n")).searchsorted(start)
+    words_per_line = np.bincount(line)
+    malformed = ShardError("its index is malformed or cut short", REINDEX)
+    if (words_per_line % width).any() or stated != b"%d" % np.count_nonzero(words_per_line):
+        raise malformed
+
+    def column(number: int) -> pa.LargeBinaryArray:
+        return gather(text, start[number::width], length[number::width])
+
+    try:
+        offset, size = (column(number).cast(pa.int64()).to_numpy() for number in (1, 2))
+    except pa.ArrowInvalid:
+        raise malformed from None
+    if (offset % BLOCK).any() or (offset < BLOCK).any() or (size < 0).any():
+        raise malformed
+    if version == b"v1.2":
+        names = column(3)
+    else:
+        keys = pa.array(line[::width]).cast(pa.large_string()).cast(pa.large_binary())
+        names = pc.binary_join_element_wise(keys, column(0), pa.scalar(b".", pa.large_binary()))
+    unknown, kind = np.full(len(offset), -1), np.full(len(offset), FILE, np.uint8)
+    return Listing(Members(names, unknown, offset, size, kind), named=version == b"v1.2")
+
+
+def write_dali_index(samples: Samples) -> bytes:
+    members = samples.members
+    unwritable = pc.match_substring_regex(members.names, r"\s").to_numpy(zero_copy_only=False)
+    for row in np.flatnonzero(unwritable | (members.kind != FILE))[:1]:
+        cause = "DALI's index format cannot hold sparse members, broken links or names with spaces"
+        remedy = "Leave this shard without a sidecar: its index is then kept in the cache"
+        raise samples.blame(ShardError(cause, remedy), row)
+
+    def text(values: object) -> pa.LargeBinaryArray:
+        return pa.array(values).cast(pa.large_string()).cast(pa.large_binary())
+
+    space, newline = text([" ", "\n"])
+    suffixes = text(samples.fields).take(samples.field)
+    words = suffixes, text(members.offset), text(members.size), members.names
+    entries = pc.binary_join_element_wise(*words, space)
+    lines = pc.binary_join(pa.LargeListArray.from_arrays(samples.bounds, entries), space)
+    body = pc.binary_join(pa.LargeListArray.from_arrays([0, len(lines)], lines), newline)
+    return b"v1.2 %d\n%b%b" % (len(samples), body[0].as_py(), b"\n" if len(samples) else b"")
+
+
+def write_kept_index(listing: Listing) -> pa.Buffer:
+    """An Arrow IPC stream of name, offset, size and kind. It holds no trace of any option."""
+    members = listing.members
+    batch = pa.record_batch(
+        {"name": members.names, "offset": members.offset, "size": members.size},
+    ).append_column("kind", pa.array(members.kind))
+    facts = {"version": str(KEPT_INDEX_VERSION), "compressed": str(int(listing.compressed))}
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, batch.schema.with_metadata(facts)) as writer:
+        writer.write_batch(batch)
+    return sink.getvalue()
+
+
+def read_kept_index(data: bytes) -> Listing:
+    reader = pa.ipc.open_stream(data)
+    batch = reader.read_next_batch()
+    batch.validate(full=True)
+    offset, size, kind = (batch[name].to_numpy() for name in ("offset", "size", "kind"))
+    members = Members(batch["name"], np.full(len(batch), -1), offset, size, kind)
+    return Listing(members, compressed=reader.schema.metadata[b"compressed"] == b"1")

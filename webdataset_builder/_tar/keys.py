@@ -1,0 +1,56 @@
+"""Splits a member's name into key, one separator and field: the plain rule, and in bulk."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from .._options import KeyRule
+from .spans import Ints, Mask, spans_of
+
+KEY, URL = "__key__", "__url__"
+
+
+def split_name(name: str, rule: KeyRule) -> tuple[str, str] | None:
+    """Key and field, or None for a name that belongs to no sample."""
+    folder, _, base = name.rpartition("/")
+    if rule == "directory":
+        field = base if folder not in ("", ".") else ""
+    else:
+        field = base.partition(".")[2]
+        if rule == "last_dot":
+            field = field.rpartition(".")[2]
+    if not field or base.startswith((".", "__")):
+        return None
+    return name[: -len(field) - 1], field
+
+
+class Splits(NamedTuple):
+    key_size: Ints
+    valid: Mask
+
+
+def split_names(names: pa.LargeBinaryArray, rule: KeyRule) -> Splits:
+    """`split_name` of every name."""
+    data, start, end = spans_of(names)
+    # The sentinels give every search an answer, and every name two first letters.
+    data = np.append(data, np.frombuffer(b"/./", np.uint8))
+    slashes = np.append(-1, np.flatnonzero(data == ord("/")))
+    base = np.maximum(start, slashes[slashes.searchsorted(end) - 1] + 1)
+    if rule == "directory":
+        split = base - 1
+        valid = (split > start) & ((split > start + 1) | (data[start] != ord(".")))
+    else:
+        dots = np.append(-1, np.flatnonzero(data == ord(".")))
+        split = dots[dots.searchsorted(base) if rule == "first_dot" else dots.searchsorted(end) - 1]
+        valid = split > base
+    first = data[base]
+    hidden = (first == ord(".")) | ((first == ord("_")) & (data[base + 1] == ord("_")))
+    hidden &= (first == ord(".")) | (base + 1 < end)
+    return Splits(split - start, valid & (split + 1 < end) & ~hidden)
+
+
+def is_clutter(name: bytes) -> bool:
+    """Folders and what macOS adds to archives: left out without a word."""
+    base = name.rpartition(b"/")[2]
+    return base in (b"", b".DS_Store") or base.startswith(b"._")

@@ -1,0 +1,92 @@
+"""The table of a tar's members, one array per attribute."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from .spans import Ints
+
+BLOCK = 512
+
+FILE, DIRECTORY, HARD_LINK, SYMBOLIC_LINK, SPARSE, SPECIAL = range(6)
+
+
+class Member(NamedTuple):
+    name: bytes
+    start: int
+    """Where its first header lies, extended headers included. -1 if an index does not say."""
+    offset: int
+    """Where its data lies."""
+    size: int
+    kind: int = FILE
+    link: bytes = b""
+
+
+@dataclass(frozen=True)
+class Members:
+    names: pa.LargeBinaryArray
+    start: Ints
+    offset: Ints
+    size: Ints
+    kind: Ints
+    links: dict[int, bytes] = field(default_factory=dict)
+    """Link targets, by the link's `start`."""
+
+    @staticmethod
+    def of(members: Sequence[Member]) -> "Members":
+        numbers = np.array([member[1:5] for member in members], np.int64).reshape(-1, 4)
+        start, offset, size, kind = np.ascontiguousarray(numbers.T)
+        names = pa.array([member.name for member in members], pa.large_binary())
+        links = {member.start: member.link for member in members if member.link}
+        return Members(names, start, offset, size, kind.astype(np.uint8), links)
+
+    @staticmethod
+    def join(parts: Sequence["Members"]) -> "Members":
+        parts = [part for part in parts if len(part)]
+        if len(parts) < 2:
+            return parts[0] if parts else NO_MEMBERS
+        return Members(
+            pa.concat_arrays([part.names for part in parts]),
+            np.concatenate([part.start for part in parts]),
+            np.concatenate([part.offset for part in parts]),
+            np.concatenate([part.size for part in parts]),
+            np.concatenate([part.kind for part in parts]),
+            {start: link for part in parts for start, link in part.links.items()},
+        )
+
+    def __len__(self) -> int:
+        return len(self.offset)
+
+    def __getitem__(self, rows: Ints | slice) -> "Members":
+        names = self.names[rows] if isinstance(rows, slice) else self.names.take(rows)
+        numbers = self.start[rows], self.offset[rows], self.size[rows], self.kind[rows]
+        return Members(names, *numbers, self.links)
+
+    def name(self, row: int) -> str:
+        return name_text(self.names[row].as_py())
+
+    @property
+    def end(self) -> Ints:
+        """Where each member's padding ends, and the next header begins."""
+        return self.offset + -(-self.size // BLOCK) * BLOCK
+
+
+NO_MEMBERS = Members.of([])
+
+
+def name_text(name: bytes) -> str:
+    r"""A name as text. One that is not UTF-8 gets `\xNN` escapes, and its backslashes doubled."""
+    try:
+        return name.decode()
+    except UnicodeDecodeError:
+        return name.replace(b"\\", b"\\\\").decode(errors="backslashreplace")
+
+
+def names_text(names: pa.LargeBinaryArray) -> pa.StringArray:
+    try:
+        return names.cast(pa.string())
+    except pa.ArrowInvalid:
+        return pa.array([name_text(name) for name in names.to_pylist()], pa.string())

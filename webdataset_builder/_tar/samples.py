@@ -1,0 +1,137 @@
+"""The table of samples: members, in order of sample, with their keys and fields."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TypeVar
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from .._errors import SchemaError, WebDatasetError
+from .._options import KeyRule
+from .keys import KEY, URL, is_clutter, split_names
+from .members import DIRECTORY, SPECIAL, Members, name_text, names_text
+from .spans import Ints, Mask, gather, spans_of
+
+E = TypeVar("E", bound=WebDatasetError)
+
+MAX_FIELDS = 4096
+
+
+@dataclass(frozen=True)
+class Samples:
+    members: Members
+    field: Ints
+    """Each member's index into `fields`."""
+    fields: list[str]
+    keys: pa.LargeBinaryArray
+    bounds: Ints
+    """Sample `i` holds the members from `bounds[i]` up to `bounds[i + 1]`."""
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __getitem__(self, samples: slice) -> "Samples":
+        start, stop, _ = samples.indices(len(self))
+        bounds = self.bounds[start : stop + 1]
+        rows = slice(bounds[0], bounds[-1])
+        keys = self.keys[start:stop]
+        return Samples(self.members[rows], self.field[rows], self.fields, keys, bounds - bounds[0])
+
+    @cached_property
+    def owner(self) -> Ints:
+        """The sample of each member."""
+        return np.repeat(np.arange(len(self)), np.diff(self.bounds))
+
+    def where(self, kept: Mask) -> "Samples":
+        if kept.all():
+            return self
+        rows = np.flatnonzero(kept[self.owner])
+        bounds = np.append(0, np.diff(self.bounds)[kept].cumsum())
+        keys = self.keys.filter(kept)
+        return Samples(self.members[rows], self.field[rows], self.fields, keys, bounds)
+
+    def key(self, sample: int) -> str:
+        return name_text(self.keys[sample].as_py())
+
+    def blame(self, error: E, row: int) -> E:
+        """The error, naming the member in `row`."""
+        error.key, error.member = self.key(int(self.owner[row])), self.members.name(row)
+        error.offset = int(self.members.offset[row])
+        return error
+
+    def field_sets(self, bits: dict[str, int]) -> list[int]:
+        """Each sample's fields as a bit set. `bits` numbers the fields, and gains new ones."""
+        values = [bits.setdefault(field, 1 << len(bits)) for field in self.fields]
+        per_member = np.array(values, object if len(bits) > 62 else np.int64)[self.field]
+        return np.bitwise_or.reduceat(per_member, self.bounds[:-1]).tolist() if len(self) else []
+
+
+def group(members: Members, rule: KeyRule, case_sensitive: bool) -> tuple[Samples, list[str]]:
+    """Neighbours with one key as a sample, and the names of the members that belong to none."""
+    key_size, valid = split_names(members.names, rule)
+    valid &= (members.kind != DIRECTORY) & (members.kind != SPECIAL)
+    data, start, end = spans_of(members.names)
+    field_start = np.where(valid, start + key_size + 1, end)
+    encoded = gather(data, field_start, end - field_start).dictionary_encode()
+    spellings = names_text(encoded.dictionary).to_pylist()
+    spellings = spellings if case_sensitive else [field.lower() for field in spellings]
+    fields = [field for field in dict.fromkeys(spellings) if field not in ("", KEY, URL)]
+    check_field_count(len(fields))
+    codes = {field: code for code, field in enumerate(fields)}
+    field = np.array([codes.get(name, -1) for name in spellings], np.int32)
+    field = field[encoded.indices.to_numpy()]
+
+    left_out = []
+    if (field < 0).any():
+        others = members.names.filter((field < 0) & (members.kind != DIRECTORY)).to_pylist()
+        left_out = [name_text(name) for name in others if not is_clutter(name)]
+        rows = np.flatnonzero(field >= 0)
+        members, field, start, key_size = members[rows], field[rows], start[rows], key_size[rows]
+    keys = gather(data, start, key_size)
+    opens = np.ones(len(keys), bool)
+    opens[1:] = pc.not_equal(keys[1:], keys[:-1]).to_numpy(zero_copy_only=False)
+    first = np.flatnonzero(opens)
+    return Samples(members, field, fields, keys.take(first), np.append(first, len(keys))), left_out
+
+
+def regroup(samples: Samples) -> Samples:
+    """Joins the parts of samples that lie apart. Returns `samples` itself if there are none.
+
+    A key that returns with a field that it already has starts a new sample.
+    """
+    key = samples.keys.dictionary_encode().indices.to_numpy()
+    recurring = np.flatnonzero(np.bincount(key)[key] > 1)
+    if not len(recurring):
+        return samples
+    field_sets = samples.field_sets({})
+    home = np.arange(len(samples))
+    latest: dict[int, int] = {}
+    for part, code in zip(recurring.tolist(), key[recurring].tolist(), strict=True):
+        first = latest.get(code)
+        if first is None or field_sets[first] & field_sets[part]:
+            latest[code] = part
+        else:
+            home[part] = first
+            field_sets[first] |= field_sets[part]
+    firsts = np.unique(home)
+    if len(firsts) == len(samples):
+        return samples
+    owner = home[samples.owner]
+    rows = owner.argsort(kind="stable")
+    return replace(
+        samples,
+        members=samples.members[rows],
+        field=samples.field[rows],
+        keys=samples.keys.take(firsts),
+        bounds=np.append(owner[rows].searchsorted(firsts), len(rows)),
+    )
+
+
+def check_field_count(count: int) -> None:
+    if count > MAX_FIELDS:
+        raise SchemaError(
+            f"there are {count} different fields, and the limit is {MAX_FIELDS}",
+            "If keys contain dots, pass key_rule='last_dot'",
+        )

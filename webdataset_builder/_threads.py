@@ -1,0 +1,55 @@
+"""Threads that run finite tasks only, so that a break, a fork or an exit never waits long."""
+
+import os
+import sys
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+MOST_DEFAULT_THREADS = 8
+PARALLEL_REQUESTS = 32
+
+
+def thread_count(requested: int | None) -> int:
+    """The threads to compute on. By default, DataLoader workers divide the cores among them."""
+    if requested:
+        return requested
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    torch_data = sys.modules.get("torch.utils.data")
+    worker = torch_data.get_worker_info() if torch_data else None
+    return max(1, min(MOST_DEFAULT_THREADS, cores // (worker.num_workers if worker else 1)))
+
+
+def ordered_map(
+    function: Callable[[T], R], items: Iterable[T], threads: int
+) -> Generator[R, None, None]:
+    """`map` on threads, a bounded number of items ahead. Errors keep their place in the order."""
+    if threads == 1:
+        yield from map(function, items)
+        return
+    pool = ThreadPoolExecutor(threads, thread_name_prefix="webdataset_builder")
+    pending: deque[Future[R]] = deque()
+    remaining = iter(items)
+    failure = None
+    try:
+        while True:
+            try:
+                item = next(remaining)
+            except StopIteration:
+                break
+            except Exception as error:
+                failure = error
+                break
+            pending.append(pool.submit(function, item))
+            while pending and (len(pending) > threads + 1 or pending[0].done()):
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+        if failure:
+            raise failure
+    finally:
+        pool.shutdown(cancel_futures=True)
