@@ -1,5 +1,6 @@
 """How many samples shards hold, and where a large one can be cut."""
 
+import os
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
@@ -12,22 +13,32 @@ from .._threads import ordered_map, thread_count
 from .index import Index
 from .part import Shard, runs_of
 from .reader import Reader
+from .report import Report
+from .sidecars import stated_total
 
 PARALLEL_SCANS = 8
-# Reading more sidecars than this, only to tell the size of a split, would hold up every load.
-MOST_SIDECARS_COUNTED = 256
+# Reading more indexes than this, only to tell the size of a split, would hold up every load.
+MOST_REMOTE_INDEXES = 256
+MOST_LOCAL_INDEX_BYTES = 64 << 20
 
 
 def known_count(reader: Reader, shards: Sequence[Shard], required: Collection[str]) -> int | None:
-    """The number of samples, if count files or a few sidecars tell it."""
+    """The number of samples, if count files or indexes tell it without a scan."""
     uncounted = [shard for shard in shards if shard.count is None or required]
-    if len(uncounted) > MOST_SIDECARS_COUNTED or not all(shard.sidecar for shard in uncounted):
-        return None
+    if not _has_small_indexes(reader, uncounted):
+        return None if required else stated_total(reader.storage, [shard.url for shard in shards])
+
+    def count(shard: Shard) -> int | None:
+        index = reader.indexes.from_sidecar(shard)
+        if index is None and is_local(shard.url):
+            index = reader.indexes.from_cache(reader.storage.source(shard.url))
+        return len(index.complete(reader.selection, required)) if index else None
+
     total = sum(shard.count or 0 for shard in shards if not required)
-    for index in ordered_map(reader.indexes.from_sidecar, uncounted, _threads(reader, shards)):
-        if index is None:
+    for number in ordered_map(count, uncounted, _threads(reader, shards)):
+        if number is None:
             return None
-        total += len(index.complete(reader.selection, required))
+        total += number
     return total
 
 
@@ -36,11 +47,16 @@ def counted(reader: Reader, shards: Sequence[Shard], required: Collection[str]) 
 
     def count(number: int) -> tuple[int, Shard]:
         shard = replace(shards[number], keeps_index=True)
-        samples = _index(reader, shard).complete(reader.selection, required)
+        index = _index(reader, shard)
+        samples = index.complete(reader.selection, required)
+        if index.damage and not len(samples):  # No span will open this shard, and meet the damage.
+            Report(reader.options).bad_shard(index.damage.in_shard(shard.url), 0)
         return number, replace(shard, count=len(samples))
 
     result = [replace(s, keeps_index=True) if is_local(s.url) else s for s in shards]
-    todo = [n for n, shard in enumerate(shards) if shard.count is None or shard.sidecar or required]
+    # An index outranks a count file. So does a scan, where a wrong 0 would hide the whole shard.
+    is_few = len(shards) <= MOST_REMOTE_INDEXES
+    todo = [n for n, s in enumerate(shards) if not s.count or (s.sidecar and is_few) or required]
     # Ranks start at different shards, so those that share a cache share the scanning too.
     first = len(todo) * reader.options.rank // reader.options.world_size
     counts = ordered_map(count, todo[first:] + todo[:first], _threads(reader, shards))
@@ -81,6 +97,21 @@ def split_spans(
 
     pieces = list(ordered_map(split, spans, _threads(reader, shards)))
     return shards, [piece for of_span in pieces for piece in of_span]
+
+
+def _has_small_indexes(reader: Reader, shards: Sequence[Shard]) -> bool:
+    requests = size = 0
+    for shard in shards:
+        if shard.sidecar and not is_local(shard.sidecar):
+            requests += 1
+        elif shard.sidecar or is_local(shard.url):
+            path = shard.sidecar or reader.indexes.kept_path(reader.storage.source(shard.url))
+            if not os.path.exists(path):
+                return False
+            size += os.path.getsize(path)
+        else:
+            return False
+    return requests <= MOST_REMOTE_INDEXES and size <= MOST_LOCAL_INDEX_BYTES
 
 
 def _index(reader: Reader, shard: Shard) -> Index:

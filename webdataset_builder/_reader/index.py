@@ -1,28 +1,39 @@
-"""A shard's samples, known before their bytes are read, and the check of that knowledge."""
+"""A shard's samples, known before their bytes are read."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
-import pyarrow.compute as pc
 
 from .._columns.selection import Selection
+from .._errors import ShardError, public_url
 from .._options import Options
-from .._tar.index_formats import Listing
-from .._tar.links import is_link
+from .._storage.source import Source
+from .._tar.index_formats import REINDEX, Listing
 from .._tar.members import BLOCK, Members
 from .._tar.samples import Samples, group, regroup
 from .._tar.scanner import Scanner
 from .._tar.spans import Ints
 
 
+class Stored(NamedTuple):
+    """The file that an index was read from."""
+
+    url: str
+    correction: Callable[[Source], "Index"]
+    """Scans the shard when its headers disagree. Raises if the file is to blame."""
+
+
 class Index:
-    def __init__(self, listing: Listing, options: Options, scanner: Scanner | None = None) -> None:
-        """`scanner` made the listing just now. One without is checked as its shard is read."""
+    def __init__(self, listing: Listing, options: Options, origin: Scanner | Stored) -> None:
+        """A scanner made the listing just now. A stored one is checked as its shard is read."""
         self.listing, self.options = listing, options
-        self.is_fresh = scanner is not None
-        self.damage = scanner.damage if scanner else None
-        self.odd_gaps = scanner.odd_gaps if scanner else []
+        self.stored = origin if isinstance(origin, Stored) else None
+        self.damage = origin.damage if isinstance(origin, Scanner) else None
+        self.odd_gaps = origin.odd_gaps if isinstance(origin, Scanner) else []
+        self.corrected: Index | None = None
+        """What has taken the place of a stored index."""
         neighbours, self.left_out = group(listing.members, options.key_rule, options.case_sensitive)
         self.samples = regroup(neighbours)
         self.is_in_order = bool((np.diff(self.samples.members.offset) > 0).all())
@@ -49,38 +60,9 @@ class Index:
         """`ends[i]` is where the headers of `by_offset[i]` start, at the earliest."""
         return np.append(0, self.by_offset.end)
 
-    def unlisted(self, found: Members, starts: Ints, stops: Ints) -> list[str] | None:
-        """Holds the index to the headers `found` in some ranges of the shard.
 
-        Returns None if they disagree, or else the names found that belong to no sample.
-        """
-        first, last = (
-            self.by_offset.offset.searchsorted(ends, "right") for ends in (starts, stops)
-        )
-        rows = np.concatenate(list(map(np.arange, first, last)))
-        listed = self.by_offset[rows]
-        match = found.offset.searchsorted(listed.offset)
-        if (match == len(found)).any():
-            return None
-        if (found.offset[match] != listed.offset).any() or (found.size[match] != listed.size).any():
-            return None
-        if self.listing.named:
-            same = pc.equal(found.names.take(match), listed.names)
-            match = match[same.to_numpy(zero_copy_only=False)]
-        others = np.ones(len(found), bool)
-        others[match] = False
-        if not others.any():
-            return []
-        options = self.options
-        extra, names = group(
-            found[np.flatnonzero(others)], options.key_rule, options.case_sensitive
-        )
-        # A link is listed with its target's offset, so only its name can be checked.
-        if len(extra):
-            is_listed = pc.is_in(extra.members.names, self.listing.members.names)
-            if is_listed.false_count or not is_link(extra.members).all():
-                return None
-        return names
+def stale(url: str, why: str = "the shard's headers disagree") -> ShardError:
+    return ShardError(f"its index {public_url(url)!r} is stale or wrong: {why}", REINDEX)
 
 
 def _whole(samples: Samples, neighbours: Samples) -> Samples:

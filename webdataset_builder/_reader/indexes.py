@@ -2,11 +2,11 @@
 
 import hashlib
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
-import pyarrow as pa
 from filelock import FileLock
 
 from .._errors import AccessError, MissingShardError, ShardError, logger, public_url
@@ -16,14 +16,18 @@ from .._storage.source import Source
 from .._storage.storage import Storage
 from .._tar.index_formats import (
     KEPT_INDEX_VERSION,
+    Listing,
     is_dali_index,
     read_dali_index,
     read_kept_index,
     write_kept_index,
 )
-from .index import Index
+from .._tar.members import BLOCK
+from .index import Index, Stored, stale
+from .index_checks import agrees
 from .part import Shard
 from .scan import is_plain_local_tar, scan, scan_plain
+from .tar_stream import shard_compression
 
 
 class Indexes:
@@ -45,13 +49,14 @@ class Indexes:
         elif index is None and is_plain_local_tar(source):
             listing, scanner = scan_plain(source)
             index = Index(listing, self._options, scanner)
+        if self._options.media == "reference" and (not index or index.listing.compressed):
+            raise _no_places()
         if index is not None:
             self._live[key] = self._latest = index
         return index
 
     def rescan(self, source: Source) -> Index:
-        listing, scanner = scan(source, self._options.key_rule)
-        return Index(listing, self._options, scanner)
+        return _rescan(self._options, source)
 
     def kept_path(self, source: Source) -> Path:
         identity = repr((source.url, *source.stat())).encode()
@@ -75,22 +80,69 @@ class Indexes:
             error.cause += f" ({public_url(shard.sidecar)!r})"
             raise error.in_shard(shard.url) from None
         usable = listing.named or self._options.key_rule == "first_dot"
-        return Index(listing, self._options) if usable else None
+        stored = Stored(
+            shard.sidecar, partial(_rescan_and_judge, self._options, shard.sidecar, listing)
+        )
+        return Index(listing, self._options, stored) if usable else None
+
+    def from_cache(self, source: Source) -> Index | None:
+        path = self.kept_path(source)
+        try:
+            listing = read_kept_index(path.read_bytes())
+        except OSError:
+            return None
+        stored = Stored(str(path), partial(_rescan_and_keep, self._options, path))
+        return listing and Index(listing, self._options, stored)
 
     def _kept(self, source: Source) -> Index:
+        if index := self.from_cache(source):
+            return index
         path = self.kept_path(source)
         with ExitStack() as stack:
             # The lock only saves work: of several ranks, one scans and the others wait for it.
-            if not path.exists():
-                with suppress(OSError):
-                    stack.enter_context(FileLock(path.with_suffix(".lock")))
-            with suppress(OSError, pa.ArrowException, StopIteration):
-                return Index(read_kept_index(path.read_bytes()), self._options)
-            index = self.rescan(source)
-            if not index.damage:
-                try:
-                    with write_atomically(path) as file:
-                        file.write(write_kept_index(index.listing))
-                except OSError as error:
-                    logger.warning("Cannot keep the index of %r: %s", public_url(source.url), error)
-            return index
+            with suppress(OSError, NotImplementedError):
+                stack.enter_context(FileLock(path.with_suffix(".lock")))
+            if self._options.media == "reference" and _is_compressed(source):
+                raise _no_places()
+            return self.from_cache(source) or _rescan_and_keep(self._options, path, source)
+
+
+def _rescan(options: Options, source: Source) -> Index:
+    listing, scanner = scan(source, options.key_rule)
+    return Index(listing, options, scanner)
+
+
+def _rescan_and_keep(options: Options, path: Path, source: Source) -> Index:
+    index = _rescan(options, source)
+    try:
+        if index.damage:
+            path.unlink(missing_ok=True)
+        else:
+            with write_atomically(path) as file:
+                file.write(write_kept_index(index.listing))
+    except OSError as error:
+        logger.warning("Cannot keep the index of %r: %s", public_url(source.url), error)
+    return index
+
+
+def _rescan_and_judge(options: Options, sidecar: str, listing: Listing, source: Source) -> Index:
+    """A sidecar is not to blame for a shard's damage, nor for what its format cannot say."""
+    if _is_compressed(source):
+        if options.media == "reference":
+            raise _no_places()
+        raise stale(sidecar, "the shard is compressed, and only a plain tar can have an index")
+    index = _rescan(options, source)
+    if not agrees(listing, index):
+        raise stale(sidecar)
+    return index
+
+
+def _is_compressed(source: Source) -> bool:
+    return shard_compression(source.read(0, BLOCK).tobytes()) is not None
+
+
+def _no_places() -> ShardError:
+    return ShardError(
+        "a compressed shard has no places for media='reference' to point at",
+        "Decompress it, for example with `webdataset-builder convert`, or pass media='embed'",
+    )

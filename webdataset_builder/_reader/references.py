@@ -1,7 +1,8 @@
 """References: media that stay in their shards, under paths that any fsspec user can open.
 
-Version 1 is `wdsref://v1/<offset>+<size>/<stamp>/<shard>/<member>`. The shard's URL and the
+Version 1 is `wdsref://v1/<offset>+<size>[L]/<stamp>/<shard>/<member>`. The shard's URL and the
 member's name are percent-encoded. The stamp is a digest of the shard's size and its ETag or time.
+`L` marks a link: the bytes lie under another member's header.
 """
 
 import hashlib
@@ -11,6 +12,7 @@ from functools import lru_cache
 from typing import IO, Any, NamedTuple
 from urllib.parse import quote, unquote
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from fsspec import AbstractFileSystem
@@ -20,14 +22,14 @@ from .._storage.access import Access
 from .._storage.local import LocalFile
 from .._storage.source import Source, SpanFile
 from .._storage.storage import Storage, is_local
-from .._tar.header import checked_size
+from .._tar.header import checked_size, header_name
 from .._tar.members import BLOCK, Members, names_text
 from .._tar.spans import Bytes
 
 SCHEME = "wdsref://"
 FILE_BUFFER = 1 << 20
 
-_PATH = re.compile(r"(?:wdsref://)?v1/(\d+)\+(\d+)/(\w+)/([^/]+)/(.+)", re.DOTALL)
+_PATH = re.compile(r"(?:wdsref://)?v1/(\d+)\+(\d+)(L?)/(\w+)/([^/]+)/(.+)", re.DOTALL)
 
 # References hold no secrets. A load leaves the full URLs and the credentials here, by public URL.
 grants: dict[str, tuple[str, Access]] = {}
@@ -39,7 +41,10 @@ def references_to(source: Source, members: Members) -> pa.StringArray:
         names = pa.array([quote(name) for name in names.to_pylist()], pa.string())
     shard = f"/{_stamp(source)}/{quote(public_url(source.url), safe='')}/"
     offsets, sizes = (pa.array(n).cast(pa.string()) for n in (members.offset, members.size))
-    return pc.binary_join_element_wise(f"{SCHEME}v1/", offsets, "+", sizes, shard, names, "")
+    marks = (
+        pc.if_else(np.isin(members.start, list(members.links)), "L", "") if members.links else ""
+    )
+    return pc.binary_join_element_wise(f"{SCHEME}v1/", offsets, "+", sizes, marks, shard, names, "")
 
 
 class Reference(NamedTuple):
@@ -48,14 +53,15 @@ class Reference(NamedTuple):
     offset: int
     size: int
     stamp: str
+    is_link: bool
 
     @staticmethod
     def parse(path: str) -> "Reference":
         match = _PATH.fullmatch(path)
         if not match:
             raise ShardError(f"{path!r} is not a known form of reference", "Upgrade this package")
-        offset, size, stamp, shard, member = match.groups()
-        return Reference(unquote(shard), unquote(member), int(offset), int(size), stamp)
+        offset, size, link, stamp, shard, member = match.groups()
+        return Reference(unquote(shard), unquote(member), int(offset), int(size), stamp, bool(link))
 
     def read(self) -> bytes:
         return self._checked(self._shard_file(), self.size)[BLOCK:].tobytes()
@@ -75,16 +81,27 @@ class Reference(NamedTuple):
         """The member's header and `size` bytes of its data, once the shard proves unchanged."""
         try:
             data = source.read(self.offset - BLOCK, self.offset + size)
-            is_whole = len(data) == BLOCK + size
-            # A header says 0 where the size is too large for it and stands in a PAX record.
-            has_header = checked_size(data[:BLOCK].tobytes()) in (self.size, 0)
-            if not (is_whole and has_header and _stamp(source) == self.stamp):
+            is_same = len(data) == BLOCK + size and _stamp(source) == self.stamp
+            if not (is_same and self._is_own(data[:BLOCK].tobytes(), source)):
                 cause = "the shard has changed since this reference to it was made"
                 raise ShardError(cause, "Load the dataset again, to make new references")
         except ShardError as error:
             error.member, error.offset = self.member, self.offset
             raise error.in_shard(self.shard) from None
         return data
+
+    def _is_own(self, header: bytes, source: Source) -> bool:
+        """Catches a shard that was replaced by one of the same size and time."""
+        # A header says 0 where the size is too large for it and stands in a PAX record.
+        if checked_size(header) not in (self.size, 0):
+            return False
+        name = self.member.encode()
+        # Writers shorten long names and mangle others, each in its own way.
+        is_comparable = name.isascii() and len(name) < 100 and b"\\" not in name
+        if self.is_link or not is_comparable or header_name(header) == name:
+            return True
+        extended = source.read(max(0, self.offset - 3 * BLOCK), self.offset - BLOCK).tobytes()
+        return b" path=%b\n" % name in extended
 
 
 class ReferenceFileSystem(AbstractFileSystem):

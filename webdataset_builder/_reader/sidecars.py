@@ -1,5 +1,6 @@
 """Finds the indexes and count files beside shards, with one look at each folder."""
 
+import glob
 import os
 import posixpath
 from collections.abc import Mapping, Sequence
@@ -7,10 +8,12 @@ from contextlib import closing
 from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
+from urllib.parse import unquote
 
 from .._errors import AccessError, MissingShardError, TransferError, public_url
+from .._storage.access import protocol_of
 from .._storage.patterns import find_files
-from .._storage.storage import Storage
+from .._storage.storage import Storage, is_local
 from .._tar.count_files import COUNT_FILES, read_count_file
 from .._tar.index_formats import is_dali_index
 from .._threads import PARALLEL_REQUESTS, ordered_map
@@ -26,7 +29,7 @@ def shards_of_splits(
 ) -> dict[str, list[Shard]]:
     """`index_files` is a pattern or a list for all shards in order, or a dict of them by split."""
     if isinstance(index_files, Mapping):
-        if unknown := set(index_files) - set(splits):
+        if unknown := set(map(str, index_files)) - set(map(str, splits)):
             raise ValueError(f"index_files names splits that data_files lacks: {sorted(unknown)}")
         return {
             split: find_sidecars(storage, urls, index_files.get(split))
@@ -37,20 +40,15 @@ def shards_of_splits(
 
 
 def find_sidecars(storage: Storage, urls: Sequence[str], index_files: Any) -> list[Shard]:
+    if index_files is False:
+        return list(map(Shard, urls))
     if index_files is not None:
-        is_single = isinstance(index_files, str | os.PathLike)
-        index_files = find_files([index_files] if is_single else index_files, storage.access)
-        if len(index_files) != len(urls):
-            raise ValueError(
-                f"index_files must name one index for each of the {len(urls)} shards, in the "
-                f"same order, but it names {len(index_files)}"
-            )
-        return list(map(Shard, urls, index_files))
+        return list(map(Shard, urls, _given(storage, urls, index_files)))
     folders: dict[str, list[str]] = {}
     for url in urls:
         folders.setdefault(posixpath.dirname(public_url(url)), []).append(url)
     threads = min(len(folders), PARALLEL_REQUESTS) or 1
-    found = ordered_map(lambda folder: _look_in(storage, folder, folders[folder]), folders, threads)
+    found = ordered_map(lambda folder: _look_in(storage, folder), folders.values(), threads)
     shards = {shard.url: shard for in_folder in found for shard in in_folder}
     return [shards[url] for url in urls]
 
@@ -59,8 +57,52 @@ def sidecar_name(shard_name: str) -> str:
     return f"{shard_name.removesuffix('.tar')}.idx"
 
 
-def _look_in(storage: Storage, folder: str, urls: list[str]) -> list[Shard]:
-    if "?" in urls[0] or "::" in urls[0]:  # A signature opens one file only.
+def stated_total(storage: Storage, urls: Sequence[str]) -> int | None:
+    """open_clip's `__len__` counts a whole folder, so it holds only if all of that is read."""
+    folder = posixpath.dirname(urls[0]) if urls and is_local(urls[0]) else None
+    text = _read_if_there(storage, f"{folder}/__len__").strip() if folder else b""
+    if not (folder and text.isdigit()):
+        return None
+    tars = [f"{folder}/{name}" for name in storage.names_in(folder) or () if name.endswith(".tar")]
+    return int(text[:20]) if sorted(tars) == sorted(urls) else None
+
+
+def _given(storage: Storage, urls: Sequence[str], index_files: Any) -> list[str]:
+    """A list is taken in order. What one pattern or folder holds goes by name, if it can."""
+    is_single = isinstance(index_files, str | os.PathLike)
+    patterns = [index_files] if is_single else index_files
+    if not isinstance(patterns, list | tuple) or not all(
+        isinstance(pattern, str | os.PathLike) for pattern in patterns
+    ):
+        raise ValueError(
+            "index_files must be a path or pattern, a list of them, a dict of those by split, or "
+            f"False, not {index_files!r}"
+        )
+    if is_single and os.path.isdir(index_files):
+        patterns = [os.path.join(glob.escape(os.fspath(index_files)), "*.idx")]
+    found = find_files(patterns, storage.access)
+    by_name = {_base_name(url).replace(".tar.idx", ".idx"): url for url in found}
+    names = [sidecar_name(_base_name(url)) for url in urls]
+    is_unambiguous = len(by_name) == len(found) and len(set(names)) == len(set(urls))
+    if is_single and is_unambiguous and by_name.keys() >= set(names):
+        return [by_name[name] for name in names]
+    if len(found) != len(urls):
+        raise ValueError(
+            f"index_files must name one index for each of the {len(urls)} shards, in the same "
+            f"order, but it names {len(found)}"
+        )
+    return found
+
+
+def _base_name(url: str) -> str:
+    name = posixpath.basename(public_url(url))
+    return unquote(name) if protocol_of(url) in ("http", "https") else name
+
+
+def _look_in(storage: Storage, urls: list[str]) -> list[Shard]:
+    if not is_local(urls[0]) and (
+        "?" in urls[0] or "::" in urls[0]
+    ):  # A signature opens one file only.
         return list(map(Shard, urls))
     folder = posixpath.dirname(urls[0])
     names = storage.names_in(folder)
@@ -81,7 +123,7 @@ def _look_in(storage: Storage, folder: str, urls: list[str]) -> list[Shard]:
 
     shards = []
     for url, base_name in zip(urls, base_names, strict=True):
-        shard = Shard(url, count=counts.get(base_name))
+        shard = Shard(url, count=counts.get(_base_name(url)))
         for name in (f"{base_name}.idx", sidecar_name(base_name)):
             if name in names and base_name.endswith(".tar"):
                 shard = replace(

@@ -1,5 +1,7 @@
 """Indexes as bytes: DALI's text format, which users share, and the one we keep in the cache."""
 
+import codecs
+import zlib
 from typing import NamedTuple
 
 import numpy as np
@@ -7,12 +9,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from .._errors import ShardError
+from .header import MAX_SIZE
 from .members import BLOCK, FILE, Members
 from .samples import Samples
 from .spans import gather
 
 KEPT_INDEX_VERSION = 1
-REINDEX = "Delete the index, or write it again with `webdataset-builder index`"
+REINDEX = (
+    "Delete the index, write it again with `webdataset-builder index`, or pass index_files=False "
+    "to do without"
+)
 
 _WORDS_PER_MEMBER = {b"v1.1": 3, b"v1.2": 4}
 _WHITESPACE = np.zeros(256, bool)
@@ -29,13 +35,13 @@ class Listing(NamedTuple):
 
 
 def is_dali_index(data: bytes) -> bool:
-    return data.removeprefix(b"\xef\xbb\xbf").startswith(b"v1.")
+    return data.removeprefix(codecs.BOM_UTF8).startswith(b"v1.")
 
 
 def read_dali_index(data: bytes) -> Listing:
     """Line one is `<version> <samples>`; each other holds `<suffix> <offset> <size> [<name>]`s."""
-    first_line, _, body = data.removeprefix(b"\xef\xbb\xbf").partition(b"\n")
-    version, _, stated = first_line.strip().partition(b" ")
+    first_line, _, body = data.removeprefix(codecs.BOM_UTF8).partition(b"\n")
+    version, *stated = first_line.split() or [b""]
     if version not in _WORDS_PER_MEMBER:
         raise ShardError("its index is not in DALI's format v1.1 or v1.2", REINDEX)
     width = _WORDS_PER_MEMBER[version]
@@ -45,7 +51,7 @@ def read_dali_index(data: bytes) -> Listing:
     line = np.flatnonzero(text == ord("\n")).searchsorted(start)
     words_per_line = np.bincount(line)
     malformed = ShardError("its index is malformed or cut short", REINDEX)
-    if (words_per_line % width).any() or stated != b"%d" % np.count_nonzero(words_per_line):
+    if (words_per_line % width).any() or stated != [b"%d" % np.count_nonzero(words_per_line)]:
         raise malformed
 
     def column(number: int) -> pa.LargeBinaryArray:
@@ -55,7 +61,8 @@ def read_dali_index(data: bytes) -> Listing:
         offset, size = (column(number).cast(pa.int64()).to_numpy() for number in (1, 2))
     except pa.ArrowInvalid:
         raise malformed from None
-    if (offset % BLOCK).any() or (offset < BLOCK).any() or (size < 0).any():
+    is_possible = (offset >= BLOCK) & (size >= 0) & (np.maximum(offset, size) < MAX_SIZE)
+    if (offset % BLOCK).any() or not is_possible.all():
         raise malformed
     if version == b"v1.2":
         names = column(3)
@@ -63,12 +70,16 @@ def read_dali_index(data: bytes) -> Listing:
         keys = pa.array(line[::width]).cast(pa.large_string()).cast(pa.large_binary())
         names = pc.binary_join_element_wise(keys, column(0), pa.scalar(b".", pa.large_binary()))
     unknown, kind = np.full(len(offset), -1), np.full(len(offset), FILE, np.uint8)
-    return Listing(Members(names, unknown, offset, size, kind), named=version == b"v1.2")
+    members = Members(names, unknown, offset, size, kind)
+    # The shard decides the order of the rows, however its index is arranged.
+    if (np.diff(offset) < 0).any():
+        members = members[offset.argsort(kind="stable")]
+    return Listing(members, named=version == b"v1.2")
 
 
 def write_dali_index(samples: Samples) -> bytes:
     members = samples.members
-    unwritable = pc.match_substring_regex(members.names, r"\s").to_numpy(zero_copy_only=False)
+    unwritable = pc.match_substring_regex(members.names, r"[\s\v]").to_numpy(zero_copy_only=False)
     for row in np.flatnonzero(unwritable | (members.kind != FILE))[:1]:
         cause = "DALI's index format cannot hold sparse members, broken links or names with spaces"
         remedy = "Leave this shard without a sidecar: its index is then kept in the cache"
@@ -86,8 +97,8 @@ def write_dali_index(samples: Samples) -> bytes:
     return b"v1.2 %d\n%b%b" % (len(samples), body[0].as_py(), b"\n" if len(samples) else b"")
 
 
-def write_kept_index(listing: Listing) -> pa.Buffer:
-    """An Arrow IPC stream of name, offset, size and kind. It holds no trace of any option."""
+def write_kept_index(listing: Listing) -> bytes:
+    """An Arrow IPC stream of name, offset, size and kind, then its CRC-32. No option enters it."""
     members = listing.members
     batch = pa.record_batch(
         {"name": members.names, "offset": members.offset, "size": members.size},
@@ -96,13 +107,21 @@ def write_kept_index(listing: Listing) -> pa.Buffer:
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, batch.schema.with_metadata(facts)) as writer:
         writer.write_batch(batch)
-    return sink.getvalue()
+    stream: bytes = sink.getvalue().to_pybytes()
+    return stream + _crc(stream)
 
 
-def read_kept_index(data: bytes) -> Listing:
-    reader = pa.ipc.open_stream(data)
+def read_kept_index(data: bytes) -> Listing | None:
+    """None if the file is damaged."""
+    stream, crc = data[:-4], data[-4:]
+    if not stream or crc != _crc(stream):
+        return None
+    reader = pa.ipc.open_stream(stream)
     batch = reader.read_next_batch()
-    batch.validate(full=True)
     offset, size, kind = (batch[name].to_numpy() for name in ("offset", "size", "kind"))
     members = Members(batch["name"], np.full(len(batch), -1), offset, size, kind)
     return Listing(members, compressed=reader.schema.metadata[b"compressed"] == b"1")
+
+
+def _crc(data: bytes) -> bytes:
+    return zlib.crc32(data).to_bytes(4, "little")

@@ -2,15 +2,18 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 from .._errors import SampleError
 from .._options import KeyRule, Options
-from .keys import KEY, split_name
+from .keys import KEY, URL, split_name
+from .members import name_text
+
+Pairs: TypeAlias = Iterable[tuple[str | bytes | os.PathLike[str], Any]]
 
 
 def group_samples(
-    pairs: Iterable[tuple[str | os.PathLike[str], Any]],
+    pairs: Pairs,
     *,
     key_rule: KeyRule = "first_dot",
     case_sensitive: bool = True,
@@ -20,13 +23,20 @@ def group_samples(
     Backslashes count as separators. Hidden files and files without a suffix are left out.
     """
     Options(key_rule=key_rule, case_sensitive=case_sensitive).validate()
+    return _grouped(pairs, key_rule, case_sensitive)
+
+
+def _grouped(pairs: Pairs, key_rule: KeyRule, case_sensitive: bool) -> Iterator[dict[str, Any]]:
     sample: dict[str, Any] = {}
     for path, value in pairs:
-        name = os.fspath(path).replace("\\", "/")
-        split = split_name(name, key_rule)
-        if split is None:
+        if isinstance(path, bytes):
+            name = name_text(path.replace(b"\\", b"/"))
+        else:
+            name = os.fspath(path).replace("\\", "/")
+        key, field = split_name(name, key_rule) or ("", "")
+        field = field if case_sensitive else field.lower()
+        if field in ("", KEY, URL):
             continue
-        key, field = split[0], split[1] if case_sensitive else split[1].lower()
         if sample and sample[KEY] != key:
             yield sample
             sample = {}

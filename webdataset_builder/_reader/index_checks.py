@@ -1,0 +1,93 @@
+"""Holds a stored index to its shard's headers: range by range as it is read, or as a whole."""
+
+from collections.abc import Callable
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from .._tar.index_formats import Listing
+from .._tar.members import Members
+from .._tar.samples import Samples, group
+from .._tar.scanner import Scanner
+from .._tar.spans import Bytes, Ints
+from .index import Index
+from .scan import walk
+
+
+class IndexMismatch(Exception):
+    """The headers that were read do not bear the index out. Only a whole scan can tell why."""
+
+
+def headers_in(
+    read: Callable[[int, int], Bytes], start: int, stop: int, is_end: bool
+) -> tuple[Members, list[int]]:
+    """The members, and the odd gaps, of a range that should open with a header."""
+    scanner = Scanner(start)
+    found = walk(scanner, read, stop, is_end)
+    if scanner.damage:
+        raise IndexMismatch
+    return found, scanner.odd_gaps
+
+
+def check_listed(index: Index, rows: Ints, found: Members) -> Members:
+    """`found` must be `rows` of `by_offset`, and members of no sample. Gives the latter."""
+    listed = index.by_offset[rows]
+    match = found.offset.searchsorted(listed.offset)
+    if (match == len(found)).any():
+        raise IndexMismatch
+    actual, named = found[match], index.listing.named
+    if not (
+        np.array_equal(actual.offset, listed.offset)
+        and np.array_equal(actual.size, listed.size)
+        and np.array_equal(actual.kind, listed.kind)
+        and _labels(actual, named).equals(_labels(listed, named))
+    ):
+        raise IndexMismatch
+    others = found[np.delete(np.arange(len(found)), match)]
+    if len(others) and len(grouped(index, others)[0]):
+        raise IndexMismatch
+    return others
+
+
+def with_names(index: Index, samples: Samples, found: Members) -> Samples:
+    """Samples of an index without names, as far as their members were `found`."""
+    rows = np.flatnonzero(np.isin(samples.members.offset, found.offset))
+    named, _ = grouped(index, found[found.offset.searchsorted(samples.members.offset[rows])])
+    if not np.array_equal(named.owner, samples.owner[rows]):
+        raise IndexMismatch
+    return named
+
+
+def agrees(listing: Listing, fresh: Index) -> bool:
+    """Whether all that is listed is there, and every file of every sample is listed.
+
+    Links may be absent, as `wds2idx` leaves them out. What lies past damage cannot be judged.
+    """
+    listed, found, named = listing.members, fresh.listing.members, listing.named
+    if fresh.damage:
+        listed = listed[np.flatnonzero(listed.offset <= found.offset.max(initial=0))]
+    files = fresh.samples.members
+    files = files[np.flatnonzero(~np.isin(files.start, list(found.links)))]
+    claimed, present, due = (_entries(members, named) for members in (listed, found, files))
+    is_repeated = len(claimed.unique()) < len(claimed) and not found.links
+    return not (
+        is_repeated or pc.is_in(claimed, present).false_count or pc.is_in(due, claimed).false_count
+    )
+
+
+def grouped(index: Index, members: Members) -> tuple[Samples, list[str]]:
+    return group(members, index.options.key_rule, index.options.case_sensitive)
+
+
+def _labels(members: Members, named: bool) -> pa.LargeBinaryArray:
+    """As much of each name as an index states: all of it, or the suffix."""
+    if named:
+        return members.names
+    return pc.replace_substring_regex(members.names, r"^(.*/)?([^/.]*\.)?", "", max_replacements=1)
+
+
+def _entries(members: Members, named: bool) -> pa.LargeBinaryArray:
+    numbers = (pa.array(n).cast(pa.large_string()) for n in (members.offset, members.size))
+    words = *(text.cast(pa.large_binary()) for text in numbers), _labels(members, named)
+    return pc.binary_join_element_wise(*words, pa.scalar(b" ", pa.large_binary()))
