@@ -36,11 +36,15 @@ class WebDatasetError(ValueError):
         self.shard = public_url(url)
         return self
 
-    def __str__(self) -> str:
+    @property
+    def finding(self) -> str:
+        """Where and what, without the remedy."""
         place = {"shard": self.shard, "key": self.key, "member": self.member, "offset": self.offset}
         where = ", ".join(f"{name} {value!r}" for name, value in place.items() if value is not None)
-        message = f"{where}: {self.cause}" if where else self.cause
-        return f"{message}. {self.remedy}." if self.remedy else message
+        return f"{where}: {self.cause}" if where else self.cause
+
+    def __str__(self) -> str:
+        return f"{self.finding}. {self.remedy}." if self.remedy else self.finding
 
 
 class ShardError(WebDatasetError):

@@ -4,6 +4,7 @@ import copy
 import sys
 from collections.abc import Callable, Collection, Generator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from .._order.plan import Span
 from .._storage.access import Access
 from .._storage.source import Source
 from .._storage.storage import Storage, is_local
+from .._tar.keys import KEY
 from .._tar.spans import Ints
 from .._threads import ordered_map, thread_count
 from .indexes import Indexes
@@ -84,6 +86,13 @@ class Reader:
         reader._share *= count
         return reader
 
+    def narrowed(self, columns: Collection[str]) -> "Reader":
+        """A reader that fetches and decodes only these of its columns."""
+        fields = {name: ";".join(self.selection.fields_of(name)) for name in columns}
+        reader = copy.copy(self)
+        reader.selection = Selection(replace(self.options, columns=fields or [KEY]))
+        return reader
+
     def required(self, schema: Schema) -> Collection[str]:
         return list(schema) if self.options.missing == "skip" else ()
 
@@ -119,6 +128,10 @@ class Reader:
                     error.in_shard(error.shard or shard.url)
                     raise
 
+    def convert(self, piece: Piece, schema: Schema, type_unknown: bool = False) -> Conversion:
+        url, references = piece.source.url, partial(references_to, piece.source)
+        return convert(piece.part.chunk, url, schema, self.selection, references, type_unknown)
+
     def conversions(
         self,
         pieces: Generator[Piece, None, None],
@@ -127,9 +140,7 @@ class Reader:
         type_unknown: bool = False,
     ) -> Generator[tuple[Piece, Conversion], None, None]:
         def work(piece: Piece) -> tuple[Piece, Conversion]:
-            references = partial(references_to, piece.source)
-            arguments = piece.source.url, schema(), self.selection, references, type_unknown
-            return piece, convert(piece.part.chunk, *arguments)
+            return piece, self.convert(piece, schema(), type_unknown)
 
         # Looking ahead in a remote shard would hold finished rows back while the network stalls.
         threads = thread_count(self.options.num_threads) if is_local(shards[0].url) else 1

@@ -1,0 +1,92 @@
+import gzip
+import os
+import tarfile
+
+import datasets
+import pytest
+
+import webdataset_builder
+from tests.support import image_bytes, keys, ours, tar_bytes, text_members, write_tar
+
+
+def members_in(folder):
+    members = []
+    for path in sorted(folder.glob("*.tar")):
+        with tarfile.open(path, "r:") as tar:
+            members += [(member.name, tar.extractfile(member).read()) for member in tar]
+    return members
+
+
+def test_unsorted_compressed_shards_come_out_sorted_even_and_indexed(run, tmp_path):
+    members = list(text_members(60))
+    by_suffix = sorted(members, key=lambda member: member[0].partition(".")[2])
+    (tmp_path / "in.tgz").write_bytes(gzip.compress(tar_bytes(by_suffix)))
+    out = tmp_path / "out"
+    result = run("convert", tmp_path / "in.tgz", "-o", out, "--shard-size", "50kB", "--json")
+    assert (result.status, result.json["samples"]) == (0, 60)
+    assert members_in(out) == members
+    assert [path.read_text().split()[1] for path in sorted(out.glob("*.idx"))] == ["15"] * 4
+    assert run("verify", out).status == 0
+    assert sorted(os.listdir(tmp_path)) == ["in.tgz", "out"]
+
+
+def test_members_keep_their_names_and_bytes(run, tmp_path):
+    link = tarfile.TarInfo("b.txt.gz")
+    link.type, link.linkname = tarfile.LNKTYPE, "a.txt.gz"
+    packed = gzip.compress(b"text")
+    kept = [("a.txt.gz", packed), ("caf\udce9.txt", b"x"), ("é" * 120 + ".txt", b"y")]
+    shard = write_tar(tmp_path / "in.tar", [*kept, link, ("README", b"")])
+    result = run("convert", shard, "-o", tmp_path / "out")
+    assert members_in(tmp_path / "out") == [*kept, ("b.txt.gz", packed)]
+    assert "README" in result.err
+
+
+def test_samples_that_share_a_key_stay_apart(run, tmp_path):
+    contents = [{"a.txt": b"1", "b.txt": b"2"}, {"b.txt": b"3"}, {"c.txt": b"4", "b.cls": b"5"}]
+    shards = [write_tar(tmp_path / f"{n}.tar", content) for n, content in enumerate(contents)]
+    run("convert", *shards, "-o", tmp_path / "out")
+    converted = ours(f"{tmp_path}/out/*.tar", columns=["txt"])
+    assert list(converted["txt"]) == ["1", "2", "3", "4", None]
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize(("flags", "count"), [(["--unclosed"], 5), (["--on-error", "skip"], 4)])
+def test_an_unclosed_shard_is_repaired_on_request(run, tmp_path, pack, flags, count):
+    unclosed = pack(tar_bytes(text_members(5), tarfile.USTAR_FORMAT)[: 15 * 1024])
+    (tmp_path / "in.tar").write_bytes(unclosed)
+    refused = run("convert", tmp_path / "in.tar", "-o", tmp_path / "out")
+    assert (refused.status, os.listdir(tmp_path)) == (1, ["in.tar"])
+    assert "--unclosed" in refused.err
+    assert "--on-error skip" in refused.err
+    assert run("convert", tmp_path / "in.tar", "-o", tmp_path / "out", *flags).status == 0
+    assert members_in(tmp_path / "out") == list(text_members(count))
+    assert (tmp_path / "in.tar").read_bytes() == unclosed
+
+
+def test_unclosed_does_not_excuse_a_cut_member(run, tmp_path):
+    (tmp_path / "in.tar").write_bytes(tar_bytes({"a.bin": bytes(5000)})[:4096])
+    assert run("convert", tmp_path / "in.tar", "-o", tmp_path / "out", "--unclosed").status == 1
+
+
+def test_bad_samples_are_left_out_by_name(run, tmp_path):
+    shard = write_tar(tmp_path / "in.tar", {"a.json": b"1", "b.json": b"{", "c.json": b"2"})
+    result = run("convert", shard, "-o", tmp_path / "out", "--on-error", "skip", "--json")
+    assert [problem["member"] for problem in result.json["skipped"]] == ["b.json"]
+    assert keys(ours(f"{tmp_path}/out/*.tar")) == ["a", "c"]
+
+
+def test_columns_are_selected_and_large_members_copied(run, tmp_path):
+    shard = write_tar(tmp_path / "in.tar", {"a.bin": bytes(2000), "a.txt": b"a"})
+    run("convert", shard, "-o", tmp_path / "out", "--columns", "bin", "--max-member-size", "1kB")
+    assert members_in(tmp_path / "out") == [("a.bin", bytes(2000))]
+
+
+def test_parquet_opens_in_plain_datasets_with_media_types(run, tmp_path):
+    members = {"a.json": b"1", "a.png": image_bytes(), "b.json": b"1.75"}
+    shard = write_tar(tmp_path / "in.tar", members)
+    assert run("convert", shard, "-o", tmp_path / "out", "--to", "parquet").status == 0
+    webdataset_builder.unregister()
+    dataset = datasets.load_dataset(str(tmp_path / "out"), split="train")
+    assert type(dataset.features["png"]) is datasets.Image
+    assert (dataset[0]["png"].size, list(dataset["json"])) == ((12, 8), [1, 1.75])
+    assert sorted(os.listdir(tmp_path)) == ["in.tar", "out"]

@@ -1,0 +1,67 @@
+import os
+import pty
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import text_members, write_tar
+
+COMMAND = Path(sys.executable).with_name("webdataset-builder")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "required"),
+        (["verify", "absent.tar"], "absent.tar"),
+        (["verify", "a.tar", "--num-threads", "0"], "num_threads"),
+        (["verify", "a.tar", "--decoder", "txt=nonsense"], "known suffix"),
+        (["verify", "a.tar", "--storage-options", "secret"], "JSON object"),
+        (["verify", "a{.tar"], "braces"),
+        (["verify", "unknown://host/a.tar"], "unknown"),
+        (["inspect", "a.tar", "--infer-samples", "many"], "infer_samples"),
+        (["inspect", "a.tar", "--preview", "a.tar"], "name of an image"),
+        (["inspect", "a.tar", "--preview", "a.png"], "needs images"),
+        (["convert", "a.tar", "-o", "."], "never overwritten"),
+        (["convert", "a.tar", "-o", "a.tar"], "never overwritten"),
+        (["convert", "a.tar", "-o", "new", "--shard-size", "big"], "500MB"),
+        (["index", "http://127.0.0.1:1/a.tar?signed"], "--output"),
+    ],
+)
+def test_a_wrong_call_exits_2_with_a_message(run, tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    write_tar(tmp_path / "a.tar", text_members(2))
+    result = run(*arguments)
+    assert result.status == 2
+    assert message in result.err
+    assert "secret" not in result.err
+    assert os.listdir() == ["a.tar"]
+
+
+@pytest.mark.parametrize("command", ["inspect", "verify"])
+def test_names_cannot_steer_the_terminal(run, tmp_path, command):
+    members = {"a\x1b[2J.js\n\x9bon": b"1", "a\x1b[2J.json": b"{", "\x1b]0;title\x07": b""}
+    result = run(command, write_tar(tmp_path / "\x1b[1m.tar", members))
+    assert "\\x1b" in result.out
+    assert all(line.isprintable() for line in (result.out + result.err).split("\n"))
+
+
+def test_help_imports_nothing_heavy():
+    environment = {**os.environ, "PYTHONPROFILEIMPORTTIME": "1"}
+    result = subprocess.run([COMMAND, "--help"], env=environment, capture_output=True, text=True)
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "argparse" in imported
+    assert not imported & {"numpy", "pyarrow", "datasets", "fsspec"}
+
+
+def test_progress_shows_only_on_a_terminal(run, tmp_path):
+    shard = write_tar(tmp_path / "a.tar", text_members(2))
+    assert run("verify", shard).err == ""
+    screen, terminal = pty.openpty()
+    environment = {**os.environ, "TQDM_NCOLS": "80", "TQDM_NROWS": "24"}
+    subprocess.run([COMMAND, "verify", shard], stderr=terminal, env=environment, check=True)
+    os.close(terminal)
+    assert b"Verifying" in os.read(screen, 4096)
+    os.close(screen)

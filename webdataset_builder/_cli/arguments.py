@@ -1,0 +1,149 @@
+"""The command line's grammar. It imports nothing heavy, so that `--help` comes at once."""
+
+import argparse
+import json
+import re
+from pathlib import Path
+from typing import Any, NoReturn
+
+from .._options import OPTION_NAMES, Options
+from .terminal import printable
+
+_UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))
+
+
+def parser() -> argparse.ArgumentParser:
+    main = _Parser(
+        prog="webdataset-builder",
+        description="Look into, check, index and convert WebDataset shards.",
+        epilog="Exit status: 0 when all is well, 1 for problems in the data, 2 for a wrong call.",
+    )
+    commands = main.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, decodes: bool = True) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
+        added.add_argument("shards", nargs="+", help="paths, folders, globs, brace patterns, URLs")
+        added.add_argument("--json", action="store_true", help="print the result as JSON")
+        _add_reader_options(added, decodes)
+        return added
+
+    inspect = command("inspect", "show the samples and fields, and the call that loads them")
+    inspect.add_argument("--preview", type=Path, metavar="PNG", help="draw a contact sheet")
+    inspect.add_argument(
+        "--card", action="store_true", help="read everything, and print the features as card YAML"
+    )
+    inspect.add_argument(
+        "--infer-samples", type=_count_or_all, metavar="N|all", help="samples to take types from"
+    )
+
+    verify = command("verify", "read everything and list every problem")
+    verify.add_argument("--decode", action="store_true", help="also decode images, sound and video")
+
+    index = command("index", "write x.idx for each x.tar", decodes=False)
+    index.add_argument(
+        "-o", "--output", type=Path, metavar="FOLDER", help="instead of beside each shard"
+    )
+
+    convert = command("convert", "write Parquet files, or sorted, even and indexed tars")
+    convert.add_argument(
+        "-o", "--output", type=Path, required=True, metavar="FOLDER", help="a new or empty folder"
+    )
+    convert.add_argument("--to", choices=("tar", "parquet"), default="tar", help="default: tar")
+    convert.add_argument(
+        "--shard-size", type=_size, default="500MB", metavar="SIZE", help="default: 500MB"
+    )
+    convert.add_argument(
+        "--on-error", choices=("raise", "skip"), help="skip: leave out, and list, what is damaged"
+    )
+    convert.add_argument(
+        "--unclosed",
+        action="store_true",
+        help="take a tar with no end marker for unclosed, not cut, and keep its last sample",
+    )
+    return main
+
+
+def options_from(arguments: argparse.Namespace) -> Options:
+    return Options(**given_options(arguments))
+
+
+def given_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    given = {name: getattr(arguments, name, None) for name in OPTION_NAMES}
+    given["decoders"] = given["decoders"] and dict(given["decoders"])
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def in_flags(message: str, arguments: argparse.Namespace) -> str:
+    """Remedies name the options of `load_dataset`. Those that this command has are flags."""
+    message = re.sub(r"decoders=\{'([^']+)': '(\w+)'\}", r"--decoder \1=\2", message)
+    return re.sub(
+        r"\b(on_error|key_rule|missing)='(\w+)'",
+        lambda m: f"--{m[1].replace('_', '-')} {m[2]}" if m[1] in arguments else m[0],
+        message,
+    )
+
+
+def _add_reader_options(command: argparse.ArgumentParser, decodes: bool) -> None:
+    add = command.add_argument_group("reading, as in load_dataset").add_argument
+    add("--key-rule", choices=("first_dot", "last_dot", "directory"), help="default: first_dot")
+    add("--storage-options", type=_object, default={}, metavar="JSON", help="for fsspec")
+    add("--num-threads", type=int, metavar="N", help="default: the cores, up to 8")
+    if not decodes:
+        return
+    add("--columns", type=_columns, metavar="A,B", help="such as txt,json or 'image=jpg;png,cls'")
+    add("--missing", choices=("null", "skip", "raise"), help="for a sample that lacks a column")
+    add(
+        "--decoder",
+        dest="decoders",
+        type=_pair,
+        action="append",
+        metavar="FIELD=AS",
+        help="a known suffix, a NumPy dtype or 'bytes'; may be repeated",
+    )
+    add(
+        "--ignore-case",
+        dest="case_sensitive",
+        action="store_const",
+        const=False,
+        help="lower-case field names",
+    )
+    add("--index-files", metavar="PATTERN", help="one index per shard; default: beside them")
+    add("--max-member-size", type=_size, metavar="SIZE", help="default: 2 GiB")
+
+
+def _size(text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMGT]?)B?", text.upper())
+    if not match or not (size := int(float(match[1]) * _UNITS[match[2]])):
+        raise argparse.ArgumentTypeError(f"expected a size such as 500MB, not {text!r}")
+    return size
+
+
+def _count_or_all(text: str) -> int | str:
+    return int(text) if text.isdecimal() else text
+
+
+def _pair(text: str) -> tuple[str, str]:
+    name, _, value = text.partition("=")
+    if not value:
+        raise argparse.ArgumentTypeError(f"expected a pair such as cap=txt, not {text!r}")
+    return name, value
+
+
+def _columns(text: str) -> list[str] | dict[str, str]:
+    entries = text.split(",")
+    if "=" not in text:
+        return entries
+    return dict(_pair(entry) if "=" in entry else (entry, entry) for entry in entries)
+
+
+def _object(text: str) -> dict[str, Any]:
+    try:
+        return dict(json.loads(text).items())
+    except (ValueError, AttributeError):
+        # The text may hold a secret, so it is not repeated.
+        raise argparse.ArgumentTypeError('expected a JSON object such as {"anon": true}') from None

@@ -1,0 +1,102 @@
+"""Counts samples and fields from headers: all of them where that is cheap, else the first."""
+
+from collections import Counter
+from collections.abc import Generator
+from contextlib import closing
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from .._columns.types import Schema
+from .._errors import WebDatasetError
+from .._reader.index import Index
+from .._reader.part import Shard
+from .._reader.reader import Reader
+from .._storage.source import Source
+from .._tar.samples import Samples, group
+from .._threads import PARALLEL_REQUESTS, ordered_map, thread_count
+from .terminal import progress
+
+HEAD = 16 << 20
+
+
+@dataclass
+class Census:
+    size: int = 0
+    samples: int = 0
+    is_estimate: bool = False
+    seen: int = 0
+    """The samples that `present` and `sizes` are taken from."""
+    present: Counter[str] = field(default_factory=Counter)
+    sizes: Counter[str] = field(default_factory=Counter)
+    problems: list[WebDatasetError] = field(default_factory=list)
+
+
+def take_census(reader: Reader, shards: list[Shard], schema: Schema) -> Census:
+    def look_at(shard: Shard) -> tuple[Shard, int, Index | None]:
+        source = reader.storage.source(shard.url)
+        index = reader.indexes.rescan(source) if source.is_local else None
+        return shard, source.stat().size or 0, index or reader.indexes.from_sidecar(shard)
+
+    is_local = reader.storage.source(shards[0].url).is_local
+    threads = thread_count(reader.options.num_threads) if is_local else PARALLEL_REQUESTS
+    census, unknown = Census(), []
+    for shard, size, index in progress(
+        ordered_map(look_at, shards, threads), len(shards), "Counting"
+    ):
+        census.size += size
+        if index:
+            census.samples += _tally(census, reader, schema, index.samples)
+            census.problems += [index.damage.in_shard(shard.url)] if index.damage else []
+        elif shard.count is not None:
+            census.samples += shard.count
+        else:
+            unknown.append((shard, size))
+    if unknown or not census.seen:
+        shard, size = unknown[0] if unknown else (shards[0], 0)
+        samples, covered = _first_samples(reader, reader.storage.source(shard.url))
+        count = _tally(census, reader, schema, samples)
+        # A host that states no sizes leaves only the number of shards to go by.
+        scale = sum(size for _, size in unknown) / (covered or size) if size else len(unknown)
+        census.samples += round(count * scale)
+        census.is_estimate = bool(unknown) and (len(unknown) > 1 or covered is not None)
+    return census
+
+
+def _tally(census: Census, reader: Reader, schema: Schema, samples: Samples) -> int:
+    selection = reader.selection
+    samples = samples.where(selection.complete(samples, reader.required(schema)))
+    census.seen += len(samples)
+    for name in schema:
+        feeds = np.isin(samples.fields, selection.fields_of(name))[samples.field]
+        census.present[name] += int(selection.complete(samples, [name]).sum())
+        census.sizes[name] += int(samples.members.size[feeds].sum())
+    return len(samples)
+
+
+def _first_samples(reader: Reader, source: Source) -> tuple[Samples, int | None]:
+    """With the number of the shard's bytes that hold them, unless those are all."""
+    index = reader.indexes.rescan(_Head(source))  # type: ignore[arg-type]
+    members, options = index.listing.members, reader.options
+    if not index.damage or not len(members):
+        return index.samples, None
+    covered = HEAD if index.listing.compressed else int(members.end[-1])
+    return group(members, options.key_rule, options.case_sensitive)[0], covered
+
+
+class _Head:
+    """A source that seems to end after its first bytes."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._source, name)
+
+    def open(self, start: int = 0) -> Generator[bytes, None, None]:
+        with closing(self._source.open(start)) as pieces:
+            for piece in pieces:
+                yield piece[: max(0, HEAD - start)]
+                start += len(piece)
+                if start >= HEAD:
+                    return

@@ -1,0 +1,59 @@
+"""`convert`: a new folder of Parquet files or clean tars, which appears whole or not at all."""
+
+import sys
+import tempfile
+from argparse import Namespace
+from pathlib import Path
+
+from .._reader.part import Shard
+from .._reader.reader import Reader
+from .problems import problem_facts
+from .repack import repack
+from .terminal import Result, counted
+
+
+def run(arguments: Namespace, reader: Reader, shards: list[Shard]) -> Result:
+    output: Path = arguments.output.resolve()
+    if output.exists() and (output.is_file() or any(output.iterdir())):
+        raise ValueError(f"{str(output)!r} exists, and is never overwritten. Name a new folder.")
+    if arguments.unclosed and arguments.to != "tar":
+        raise ValueError("--unclosed needs --to tar. Convert to tar first, and that to Parquet.")
+    if arguments.to == "tar" and reader.options.missing != "null" and not reader.options.columns:
+        raise ValueError("With --to tar, --missing needs --columns.")
+    output.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".incomplete-", dir=output.parent) as scratch:
+        draft = Path(scratch, "output")
+        draft.mkdir()
+        if arguments.to == "tar":
+            samples, skipped = repack(
+                reader, shards, draft, arguments.shard_size, arguments.unclosed
+            )
+        else:
+            samples, skipped = _to_parquet(arguments, reader, shards, draft), []
+        names = sorted(path.name for path in draft.iterdir())
+        draft.rename(output)
+    facts = {
+        "files": [str(output / name) for name in names],
+        "samples": samples,
+        "skipped": list(map(problem_facts, skipped)),
+    }
+    count = sum(not name.endswith(".idx") for name in names)
+    lines = [f"Left out: {error.finding}" for error in skipped]
+    lines.append(f"Wrote {counted(samples, 'sample')} in {counted(count, 'file')} to {output}")
+    return Result(facts, lines)
+
+
+def _to_parquet(arguments: Namespace, reader: Reader, shards: list[Shard], draft: Path) -> int:
+    from .._hf.exports import write_parquet
+
+    files, samples = write_parquet(
+        [shard.url for shard in shards],
+        reader.options,
+        arguments.storage_options,
+        draft.parent,
+        arguments.shard_size,
+        shows_progress=sys.stderr.isatty(),
+    )
+    for file in files:
+        file.rename(draft / file.name)
+    return samples

@@ -1,0 +1,66 @@
+"""`index`: a sidecar in DALI's format for each shard."""
+
+from argparse import Namespace
+from collections import Counter
+from pathlib import Path
+
+from .._errors import MissingShardError, ShardError, WebDatasetError, public_url
+from .._reader.part import Shard
+from .._reader.reader import Reader
+from .._reader.sidecars import sidecar_name
+from .._storage.atomic import write_atomically
+from .._storage.storage import is_local
+from .._tar.index_formats import write_dali_index
+from .._threads import ordered_map, thread_count
+from .problems import problem_facts
+from .terminal import Result, counted, progress
+
+
+def run(arguments: Namespace, reader: Reader, shards: list[Shard]) -> Result:
+    paths = {shard.url: _index_path(shard.url, arguments.output) for shard in shards}
+    if clashes := [str(path) for path, count in Counter(paths.values()).items() if count > 1]:
+        raise ValueError(f"Several shards would write {clashes[0]!r}. Index each folder by itself.")
+
+    def index(url: str) -> int | WebDatasetError:
+        try:
+            return write_index(reader, url, paths[url])
+        except MissingShardError:
+            raise
+        except WebDatasetError as error:
+            return error.in_shard(url)
+
+    indexing = ordered_map(index, paths, thread_count(reader.options.num_threads))
+    outcomes = dict(zip(paths, progress(indexing, len(paths), "Indexing"), strict=True))
+    problems = [outcome for outcome in outcomes.values() if isinstance(outcome, WebDatasetError)]
+    counts = {url: count for url, count in outcomes.items() if isinstance(count, int)}
+    written = [
+        {"shard": public_url(url), "index": str(paths[url]), "samples": count}
+        for url, count in counts.items()
+    ]
+    summary = f"Indexed {counted(len(counts), 'shard')}, {counted(sum(counts.values()), 'sample')}"
+    return Result(
+        {"indexes": written, "problems": list(map(problem_facts, problems))},
+        [*map(str, problems), summary],
+        is_clean=not problems,
+    )
+
+
+def write_index(reader: Reader, url: str, path: Path) -> int:
+    index = reader.indexes.rescan(reader.storage.source(url))
+    if index.listing.compressed:
+        remedy = "Decompress it with `webdataset-builder convert`, which indexes its output"
+        raise ShardError("a compressed shard cannot be indexed", remedy)
+    if index.damage:
+        index.damage.remedy = "Repair it with `webdataset-builder convert`"
+        raise index.damage
+    content = write_dali_index(index.samples)
+    with write_atomically(path) as file:
+        file.write(content)
+    return len(index.samples)
+
+
+def _index_path(url: str, folder: Path | None) -> Path:
+    if folder is None and not is_local(url):
+        raise ValueError("Indexes are not written to remote hosts. Name a folder with --output.")
+    shard = Path(public_url(url))
+    return (folder or shard.parent) / sidecar_name(shard.name)

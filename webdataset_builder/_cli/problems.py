@@ -1,0 +1,57 @@
+"""Reads a shard as a cache build would, and collects its problems instead of raising the first."""
+
+from collections.abc import Callable
+from contextlib import closing
+from typing import Any
+
+from .._columns.table import Conversion
+from .._columns.types import Schema, join_schemas
+from .._errors import WebDatasetError
+from .._order.plan import Span
+from .._reader.inference import storage_of
+from .._reader.part import Shard
+from .._reader.reader import Piece, Reader
+from .._reader.report import Report
+
+
+class Findings(Report):
+    def __init__(self, reader: Reader) -> None:
+        super().__init__(reader.options)
+        self.problems: list[WebDatasetError] = []
+        self.samples = 0
+
+    def bad_shard(self, error: WebDatasetError, whole_samples: int) -> None:
+        self.problems.append(error)
+
+
+def check(
+    reader: Reader, shard: Shard, visit: Callable[[Piece, Conversion, Schema], None]
+) -> Findings:
+    """`visit` sees each piece, and may add to the problems of its conversion."""
+    findings = Findings(reader)
+    alternatives = reader.selection.alternatives or {}
+    schema = {name: reader.selection.codec(fields[0]).type for name, fields in alternatives.items()}
+    required = reader.required(schema)
+    spans = [Span(0, 0, None if required else shard.count)]
+    try:
+        with (
+            closing(findings),
+            closing(reader.pieces([shard], spans, findings, required)) as pieces,
+        ):
+            for piece in pieces:
+                conversion = reader.convert(piece, schema, type_unknown=True)
+                narrow, schema = schema, join_schemas(schema, conversion.found)
+                if storage_of(schema) != storage_of(narrow):
+                    conversion = reader.convert(piece, schema)
+                visit(piece, conversion, schema)
+                findings.samples += len(piece.part)
+                for _, error in sorted(conversion.problems.items()):
+                    findings.problems.append(error.in_shard(shard.url))
+    except WebDatasetError as error:
+        findings.problems.append(error)
+    return findings
+
+
+def problem_facts(error: WebDatasetError) -> dict[str, Any]:
+    place = {name: getattr(error, name) for name in ("shard", "key", "member", "offset")}
+    return {**place, "cause": error.cause, "remedy": error.remedy}

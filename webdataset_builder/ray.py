@@ -1,0 +1,123 @@
+"""WebDataset shards as a Ray Data source. Needs the `ray` extra."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import ray.data
+from ray.data.block import BlockMetadata
+
+from ._columns.types import STRING, Schema
+from ._errors import public_url
+from ._options import Options
+from ._order.plan import Span
+from ._reader.counts import split_spans
+from ._reader.inference import infer_schema, storage_of, whole
+from ._reader.opening import open_shards
+from ._reader.part import Shard, runs_of
+from ._reader.reader import Reader
+from ._reader.report import Report
+from ._tar.keys import KEY, URL
+
+__all__ = ["read_webdataset"]
+
+TASK_BYTES = 128 << 20
+# A task costs milliseconds to schedule, and a cut costs a scan of the shard's headers.
+SMALLEST_TASK_BYTES = 1 << 20
+
+
+def read_webdataset(
+    paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
+    *,
+    token: str | bool | None = None,
+    storage_options: dict[str, Any] | None = None,
+    override_num_blocks: int | None = None,
+    concurrency: int | None = None,
+    ray_remote_args: dict[str, Any] | None = None,
+    **options: Any,
+) -> "ray.data.Dataset":
+    """Reads paths, globs, brace patterns or URLs into Arrow blocks, with media left encoded.
+
+    `options` are those of `load_dataset("webdataset", ...)`, except the ones that order a stream.
+    """
+    checked = Options(**{"num_threads": 1, **options})
+    reader, shards = open_shards(paths, checked, token, storage_options)
+    if checked.is_planned:
+        raise ValueError(
+            "shuffle, rank and world_size do not apply here. Use Ray's random_shuffle and "
+            "streaming_split."
+        )
+    source = _Datasource(reader, shards, infer_schema(reader, [shards]), override_num_blocks)
+    return ray.data.read_datasource(
+        source,
+        override_num_blocks=override_num_blocks,
+        concurrency=concurrency,
+        ray_remote_args=ray_remote_args,
+    )
+
+
+class _Datasource(ray.data.Datasource):
+    def __init__(
+        self, reader: Reader, shards: list[Shard], schema: Schema, task_count: int | None
+    ) -> None:
+        super().__init__()
+        self._projection_map: dict[str, str] | None = None
+        self._reader, self._schema = reader, schema
+        # Each remote size would cost a request, so there the first shard stands for all.
+        sources = [reader.storage.source(shard.url) for shard in shards]
+        sizes = [(s if s.is_local else sources[0]).stat().size or TASK_BYTES for s in sources]
+        self._size = sum(sizes)
+        cores = int(ray.cluster_resources().get("CPU", 1)) if ray.is_initialized() else 1
+        share = -(-self._size // (task_count or 2 * cores))
+        self._task_bytes = share if task_count else min(TASK_BYTES, max(SMALLEST_TASK_BYTES, share))
+        # A little slack keeps shards of about the size of a task whole.
+        settings = reader.required(schema), self._task_bytes * 5 // 4
+        self._shards, pieces = split_spans(reader, shards, whole(shards), *settings)
+        self._spans = [span for span, _ in pieces]
+        self._sizes = np.array([size or sizes[span.shard] for span, size in pieces], np.int64)
+
+    def get_name(self) -> str:
+        return "WebDataset"
+
+    def estimate_inmemory_data_size(self) -> int:
+        return self._size
+
+    def supports_projection_pushdown(self) -> bool:
+        return True
+
+    def get_read_tasks(self, parallelism: int, *_: Any, **__: Any) -> list["ray.data.ReadTask"]:
+        selected = self._projection_map
+        names = [*self._schema, KEY, URL] if selected is None else list(selected) or [KEY]
+        reader, schema = self._reader, self._schema
+        # Under the other values of `missing`, a column that is not selected still has its say.
+        if selected is not None and reader.options.missing == "null":
+            schema = {name: type_ for name, type_ in schema.items() if name in names}
+            reader = reader.narrowed(schema)
+        arrow = storage_of({name: schema.get(name, STRING) for name in names})
+        tasks = []
+        middles = self._sizes.cumsum() - self._sizes // 2
+        for start, stop in runs_of(middles // self._task_bytes):
+            shards = [self._shards[span.shard] for span in self._spans[start:stop]]
+            spans = [span._replace(shard=n) for n, span in enumerate(self._spans[start:stop])]
+            size = int(self._sizes[start:stop].sum())
+            files = list(dict.fromkeys(public_url(shard.url) for shard in shards))
+            metadata = BlockMetadata(
+                num_rows=None, size_bytes=size, input_files=files, exec_stats=None
+            )
+            read = _task(reader, shards, spans, schema, names)
+            tasks.append(ray.data.ReadTask(read, metadata, schema=arrow))
+        return tasks
+
+
+def _task(
+    reader: Reader, shards: Sequence[Shard], spans: Sequence[Span], schema: Schema, names: list[str]
+) -> Callable[[], Iterator[pa.Table]]:
+    def read() -> Iterator[pa.Table]:
+        with closing(Report(reader.options)) as report:
+            for batch in reader.batches(shards, spans, schema, report):
+                yield batch.table.select(names)
+
+    return read
