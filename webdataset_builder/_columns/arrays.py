@@ -3,6 +3,7 @@
 import ast
 import io
 import math
+import re
 import struct
 import zipfile
 from functools import lru_cache
@@ -36,7 +37,8 @@ def read_npy(data: memoryview) -> NDArray[Any]:
 @lru_cache(maxsize=1024)
 def _npy_header(text: bytes) -> tuple[np.dtype[Any], tuple[int, ...], bool]:
     try:
-        header = ast.literal_eval(text.decode().strip())
+        # Python 2 wrote lengths as `3L`.
+        header = ast.literal_eval(re.sub(r"(?<=\d)L(?=[,)])", "", text.decode().strip()))
         dtype = np.lib.format.descr_to_dtype(header["descr"])
         shape, is_fortran = tuple(header["shape"]), header["fortran_order"]
     except (SyntaxError, TypeError, LookupError, ValueError, RecursionError, MemoryError):
@@ -53,6 +55,9 @@ def read_npz(data: memoryview, limit: int) -> dict[str, NDArray[Any]]:
         entries = archive.infolist()
         if sum(entry.file_size for entry in entries) > limit:
             raise ValueError(f"it inflates past max_member_size={limit}")
+        if {entry.compress_type for entry in entries} - {zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED}:
+            # `zipfile` inflates the others without any bound.
+            raise ValueError("it is compressed in a way that NumPy does not write")
         arrays = {}
         for entry in entries:
             with archive.open(entry) as file:

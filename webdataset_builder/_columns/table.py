@@ -1,6 +1,7 @@
 """A chunk of samples to an Arrow table. Every selected member arrives exactly, or is reported."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,8 +28,10 @@ from .types import (
     accepts,
     arrow_type,
     describe,
+    holds,
     type_of,
     unknown_keys,
+    unlabelled,
 )
 
 INFER_ALL = "Pass infer_samples='all', or load without streaming, so that the features allow for it"
@@ -130,13 +133,13 @@ class _Builder:
             array = codec.decode_column(self._gather(rows), type_)
             if array is not None:
                 return rows, array
-        values = self._decode(rows)
+        values = self._decode(name, rows)
         self.found[name] = found = type_of(list(values.values()))
-        if accepts(type_, found) and not self._unknown_keys(type_, found, name):
-            try:
-                return np.array(list(values), np.int64), encode(list(values.values()), type_)
-            except MISFITS:
-                pass
+        if accepts(type_, found):
+            with suppress(*MISFITS):
+                array = encode(list(values.values()), type_)
+                self._report_unknown_keys(name, values, type_, found)
+                return np.array(list(values), np.int64), array
         values = {row: v for row, v in values.items() if self._fits(name, row, v, type_)}
         return np.array(list(values), np.int64), encode(list(values.values()), type_)
 
@@ -145,7 +148,7 @@ class _Builder:
         if codec.type != NULL and (codec.is_opaque or not others):
             self.found[name] = codec.type
         else:
-            self.found[name] = type_of(list(self._decode(self._readable(rows)).values()))
+            self.found[name] = type_of(list(self._decode(name, self._readable(rows)).values()))
 
     def report_unknown(self, what: str, name: str, row: int) -> None:
         if name not in self.unknown:
@@ -199,7 +202,7 @@ class _Builder:
             children = [self._gather(rows).cast(pa.binary()), names_text(members.names.take(rows))]
         return pa.StructArray.from_arrays(children, fields=list(MEDIA_STORAGE))
 
-    def _decode(self, rows: Ints) -> dict[int, Any]:
+    def _decode(self, name: str, rows: Ints) -> dict[int, Any]:
         chunk, values = self._chunk, {}
         data, codes = chunk.data.data, self._samples.field[rows].tolist()
         decoders = {c: self._selection.codec(self._samples.fields[c]).decode for c in set(codes)}
@@ -211,29 +214,38 @@ class _Builder:
                 remedy = f"Repair the member, pass decoders={{{self._field(row)!r}: 'bytes'}}"
                 cause = f"the member cannot be decoded: {type(error).__name__}: {str(error)[:200]}"
                 self._report(SampleError(cause, f"{remedy}, {OR_SKIP}"), row)
+        if len(self._codecs(name)) > 1:
+            return {row: unlabelled(value) for row, value in values.items()}
         return values
 
-    def _unknown_keys(self, type_: Type, found: Type, name: str) -> list[str]:
-        """The user's `features` select keys, so none is unknown to them."""
-        declared = self._selection.declared is not None
-        return [] if declared else list(unknown_keys(type_, found, name))
+    def _report_unknown_keys(
+        self, name: str, values: dict[int, Any], type_: Type, found: Any
+    ) -> None:
+        if self._selection.declared is not None:
+            return  # The user's `features` select keys, so none is unknown to them.
+        pending = set(unknown_keys(type_, found, name))
+        for row, value in values.items():
+            if not pending:
+                return
+            for path in unknown_keys(type_, value, name):
+                self.report_unknown("key", path, row)
+                pending.discard(path)
 
     def _fits(self, name: str, row: int, value: Any, type_: Type) -> bool:
-        found, remedy = type_of([value]), INFER_ALL
-        if accepts(type_, found):
+        remedy = INFER_ALL
+        if holds(type_, value):
             try:
                 encode([value], type_)
             except MISFITS:
                 remedy = f"Pass decoders={{{self._field(row)!r}: 'bytes'}} and decode it yourself"
             else:
-                for path in self._unknown_keys(type_, found, name):
-                    self.report_unknown("key", path, row)
+                self._report_unknown_keys(name, {row: value}, type_, value)
                 return True
         if self._selection.declared is not None:
             remedy = "Give the column a wider type in `features`"
         cause = (
-            f"the value {value!r:.80} of type {describe(found):.200} does not fit the column "
-            f"{name!r} of type {describe(type_):.200}"
+            f"the value {value!r:.80} of type {describe(type_of([value])):.200} does not fit "
+            f"the column {name!r} of type {describe(type_):.200}"
         )
         self._report(SchemaError(cause, f"{remedy}; {OR_SKIP}"), row)
         return False

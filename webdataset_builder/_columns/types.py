@@ -65,6 +65,7 @@ JSON = Leaf("JSON", pa.json_())
 MEDIA_STORAGE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
 
 _WIDER = {(INT, LONG): LONG, (INT, FLOAT): FLOAT, (STRING, LABEL): LABEL}
+# Among labels, JSON stands only for integers beyond 64 bits.
 _WIDER |= {(number, LABEL): LABEL for number in (INT, LONG, JSON)}
 _SCALARS = {bool: BOOL, float: FLOAT, bytes: BYTES}
 
@@ -77,6 +78,13 @@ class Digits(int):
 
 class Word(str):
     """A label that is not a number."""
+
+
+def unlabelled(value: Any) -> Any:
+    """A label as an ordinary value, for a column that holds more than labels."""
+    if isinstance(value, Digits | Word):
+        return int(value) if isinstance(value, Digits) else str(value)
+    return value
 
 
 def join(first: Type, second: Type) -> Type:
@@ -112,11 +120,10 @@ def type_of(values: list[Any], depth: int = 0) -> Type:
 
 
 def accepts(fixed: Type, found: Type) -> bool:
-    """Whether a column whose type cannot change holds such values, unknown keys aside."""
+    """Whether a column whose type cannot change is sure to hold such values, new keys aside."""
     if fixed in (NULL, JSON) or found == NULL:
         return True
     if isinstance(fixed, dict):
-        # Too many keys, or a mix of kinds: only the values themselves can tell.
         return isinstance(found, dict) and all(
             accepts(fixed[key], found[key]) for key in fixed.keys() & found.keys()
         )
@@ -130,9 +137,20 @@ def accepts(fixed: Type, found: Type) -> bool:
     return joined != JSON and arrow_type(joined) == arrow_type(fixed)
 
 
-def unknown_keys(fixed: Type, found: Type, path: str) -> Iterator[str]:
+def holds(fixed: Type, value: Any) -> bool:
+    """`accepts` for one value, whose own type may have become JSON where its parts would fit."""
+    if isinstance(fixed, dict) and isinstance(value, dict):
+        return all(holds(fixed[key], value[key]) for key in fixed.keys() & value.keys())
+    if isinstance(fixed, list) and isinstance(value, list):
+        return all(holds(fixed[0], item) for item in value)
+    return accepts(fixed, type_of([value]))
+
+
+def unknown_keys(fixed: Type, found: Any, path: str) -> Iterator[str]:
+    """The keys that `fixed` lacks, of a value or of a type."""
     if isinstance(fixed, list) and isinstance(found, list):
-        yield from unknown_keys(fixed[0], found[0], f"{path}[]")
+        for item in found:
+            yield from unknown_keys(fixed[0], item, f"{path}[]")
     elif isinstance(fixed, dict) and isinstance(found, dict):
         for key in found:
             if key in fixed:
@@ -141,11 +159,13 @@ def unknown_keys(fixed: Type, found: Type, path: str) -> Iterator[str]:
                 yield f"{path}.{key}"
 
 
-def arrow_type(type_: Type) -> pa.DataType:
+def arrow_type(type_: Type, null: pa.DataType = NULL.arrow) -> pa.DataType:
     if isinstance(type_, dict):
-        return pa.struct({key: arrow_type(item) for key, item in type_.items()})
+        return pa.struct({key: arrow_type(item, null) for key, item in type_.items()})
     if isinstance(type_, list):
-        return pa.list_(arrow_type(type_[0]))
+        return pa.list_(arrow_type(type_[0], null))
+    if type_ == NULL:
+        return null
     if isinstance(type_, Array):
         element = pa.from_numpy_dtype(type_.dtype)
         return reduce(lambda inner, _: pa.list_(inner), range(type_.ndim), element)

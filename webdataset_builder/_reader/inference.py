@@ -93,30 +93,31 @@ class Widening:
     """
 
     def __init__(self, reader: Reader, written: Schema, known: Schema) -> None:
-        self._reader, self._written = reader, storage_of(written)
+        self._reader, self._written = reader, written
         self.schema = known
-
-    @property
-    def has_drifted(self) -> bool:
-        return not storage_of(self.schema).equals(self._written)
 
     def tables(self, shards: Sequence[Shard]) -> Generator[tuple[int, pa.Table], None, None]:
         reader = self._reader
         report = Report(replace(reader.options, on_unknown_field="ignore"))
-        report.is_muted = self.has_drifted
+        report.is_muted = has_drifted(self._written, self.schema)
         pieces = reader.pieces(shards, whole(shards), report, reader.required(self.schema))
         conversions = reader.conversions(pieces, shards, lambda: self.schema, type_unknown=True)
         with closing(conversions), closing(report):
             for piece, conversion in conversions:
                 if conversion.found and reader.selection.declared is None:
                     self.schema = _widened(self.schema, piece, conversion)
-                    report.is_muted = self.has_drifted
+                    report.is_muted = has_drifted(self._written, self.schema)
                 if not report.is_muted:
                     yield from ((piece.span, b.table) for b in settle(piece, conversion, report))
 
 
 def storage_of(schema: Schema) -> pa.Schema:
     return pa.schema({name: arrow_type(type_) for name, type_ in schema.items()})
+
+
+def has_drifted(written: Schema, widest: Schema) -> bool:
+    """Once true it must stay true as `widest` grows, so NULL is told from JSON, stored alike."""
+    return bool(arrow_type(written, null=pa.null()) != arrow_type(widest, null=pa.null()))
 
 
 def _widened(schema: Schema, piece: Piece, conversion: Conversion) -> Schema:
@@ -151,9 +152,10 @@ class _GroupingCheck:
         if self._has_pairs:
             return
         for code, row in zip(*np.unique(samples.field, return_index=True), strict=True):
-            name = samples.members.name(row)
-            if not posixpath.basename(name).upper().startswith(("README", "LICENSE")):
-                codec = self._selection.codec(samples.fields[code])
+            name, field = samples.members.name(row), samples.fields[code]
+            is_notice = posixpath.basename(name).upper().startswith(("README", "LICENSE"))
+            if self._selection.columns_of(field) and not is_notice:
+                codec = self._selection.codec(field)
                 self._examples.setdefault((codec.decode, codec.type), (url, name))
 
     def check(self) -> None:

@@ -44,8 +44,9 @@ def _inflated(part: Part, needed: list[bool], compressed: list[bool], limit: int
             at, size = spans[row]
             content: bytes | memoryview = data[at : at + size] if needed[row] else b""
             if compressed[row] and chunk.samples.members.kind[row] == FILE:
+                field = chunk.samples.fields[chunk.samples.field[row]]
                 try:
-                    content = _inflate(bytes(content), limit)
+                    content = _inflate(bytes(content), field, limit)
                 except SampleError as error:
                     content, problems[len(contents)] = b"", error
             contents.append(content)
@@ -58,9 +59,9 @@ def _inflated(part: Part, needed: list[bool], compressed: list[bool], limit: int
             contents, problems, start, total = [], {}, sample + 1, 0
 
 
-def _inflate(data: bytes, limit: int) -> bytes:
-    compression = compression_of(data)
-    remedy = f"Repair the member, keep it as it is with decoders={{'gz': 'bytes'}}, {OR_SKIP}"
+def _inflate(data: bytes, field: str, limit: int) -> bytes:
+    compression, suffix = compression_of(data), field.rpartition(".")[2]
+    remedy = f"Repair the member, keep it as it is with decoders={{{suffix!r}: 'bytes'}}, {OR_SKIP}"
     if compression in (None, "zip"):
         raise SampleError("the member is not compressed as its suffix says", remedy)
 

@@ -5,6 +5,9 @@ import warnings
 from .._errors import SchemaError, WebDatasetError, logger, public_url
 from .._options import Options
 
+# Keys that are used as data never stop being new.
+MOST_WARNINGS = 1000
+
 
 class Report:
     def __init__(self, options: Options) -> None:
@@ -18,19 +21,21 @@ class Report:
         if self.options.on_error == "raise":
             raise error
         self._bad_samples += 1
-        self._log("Skipped a sample (%d so far): %s", self._bad_samples, _without_remedy(error))
+        self._log("Skipped a sample (%d so far): %s", self._bad_samples, error.finding)
 
     def bad_shard(self, error: WebDatasetError, whole_samples: int) -> None:
         if self.options.on_error == "raise":
             raise error
         self._bad_shards += 1
         message = "Skipped the rest of a shard after %d whole samples: %s"
-        self._log(message, whole_samples, _without_remedy(error))
+        self._log(message, whole_samples, error.finding)
 
     def unknown_field(self, name: str, error: SchemaError) -> None:
-        if self.options.on_unknown_field == "warn" and name not in self._warned:
+        has_room = len(self._warned) < MOST_WARNINGS
+        if self.options.on_unknown_field == "warn" and has_room and name not in self._warned:
             self._warned.add(name)
-            self._warn(str(error))
+            is_last = len(self._warned) == MOST_WARNINGS
+            self._warn(f"{error} No more are listed." if is_last else str(error))
 
     def left_out(self, url: str, names: list[str]) -> None:
         if names and not self._left_out:
@@ -40,8 +45,8 @@ class Report:
     def odd_gaps(self, url: str, offsets: list[int]) -> None:
         if offsets:
             self._warn(
-                f"shard {public_url(url)!r} has a run of zeros at offset {offsets[0]}, between "
-                "members. Unless it was joined from several tars, members were wiped there."
+                f"shard {public_url(url)!r} has a run of zeros at offset {offsets[0]}. Unless a "
+                "tar with unusual padding ends there, members were wiped."
             )
 
     def close(self) -> None:
@@ -62,7 +67,3 @@ class Report:
     def _warn(self, message: str) -> None:
         if not self.is_muted:
             warnings.warn(message, stacklevel=2)
-
-
-def _without_remedy(error: WebDatasetError) -> str:
-    return str(error).removesuffix(f" {error.remedy}.")

@@ -42,14 +42,14 @@ def scan(source: Source, key_rule: KeyRule) -> Scan:
             found.append(scanner.feed(window.rest(scanner.position)))
         if window.has_ended:
             window.finish(scanner)
-    members = resolve_links(Members.join(found))
+    members = resolve_links(Members.join(found), stream.position)
     return Scan(Listing(members, compressed=stream.is_compressed), scanner)
 
 
 def scan_plain(source: Source) -> Scan:
-    scanner = Scanner()
-    members = walk(scanner, source.read, source.stat().size or 0, is_whole=True)
-    return Scan(Listing(resolve_links(members)), scanner)
+    scanner, size = Scanner(), source.stat().size or 0
+    members = walk(scanner, source.read, size, is_whole=True)
+    return Scan(Listing(resolve_links(members, size)), scanner)
 
 
 def walk(scanner: Scanner, read: Callable[[int, int], Bytes], size: int, is_whole: bool) -> Members:

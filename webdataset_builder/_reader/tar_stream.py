@@ -19,6 +19,7 @@ from .._tar.spans import Bytes, Ints, gather, spans_of
 
 # Past this, a new request is quicker than reading on.
 SHORTEST_JUMP = 32 << 20
+TRUSTED_SIZE = 64 << 20
 
 
 def shard_compression(head: bytes) -> str | None:
@@ -105,8 +106,9 @@ class Window:
             self.has_ended = not piece
             filled = self._filled + len(piece)
             if filled > len(self._buffer):
-                # Pages that are never written cost nothing, so there is room to spare.
-                grown = np.empty(max(filled, stop - self.base) * 5 // 4 + (1 << 20), np.uint8)
+                # A header's word alone reserves little. Spare pages cost nothing until written.
+                expected = min(stop - self.base, max(TRUSTED_SIZE, 3 * filled))
+                grown = np.empty(max(filled, expected) * 5 // 4 + (1 << 20), np.uint8)
                 grown[: self._filled] = self.data
                 self._buffer = grown
             self._buffer[self._filled : filled] = np.frombuffer(piece, np.uint8)

@@ -17,8 +17,8 @@ def is_link(members: Members) -> Mask:
     return found
 
 
-def resolve_links(members: Members) -> Members:
-    """A link that reaches a file becomes that file under its own name; others stay links."""
+def resolve_links(members: Members, tar_size: int) -> Members:
+    """A link that reaches a whole file becomes that file under its own name; others stay links."""
     if not members.links:
         return members
     names = members.names.to_pylist()
@@ -36,6 +36,7 @@ def resolve_links(members: Members) -> Members:
         return rows[count - 1] if count else None
 
     links = is_link(members)
+    is_whole_file = (members.kind == FILE) & (members.offset + members.size <= tar_size)
     offset, size, kind = members.offset.copy(), members.size.copy(), members.kind.copy()
     for row in np.flatnonzero(links).tolist():
         target: int | None = row
@@ -43,6 +44,6 @@ def resolve_links(members: Members) -> Members:
             if target is None or not links[target]:
                 break
             target = follow(target)
-        if target is not None and members.kind[target] == FILE:
+        if target is not None and is_whole_file[target]:
             offset[row], size[row], kind[row] = members.offset[target], members.size[target], FILE
     return replace(members, offset=offset, size=size, kind=kind)

@@ -64,6 +64,7 @@ class Samples:
     def field_sets(self, bits: dict[str, int]) -> list[int]:
         """Each sample's fields as a bit set. `bits` numbers the fields, and gains new ones."""
         values = [bits.setdefault(field, 1 << len(bits)) for field in self.fields]
+        check_field_count(len(bits))
         per_member = np.array(values, object if len(bits) > 62 else np.int64)[self.field]
         return np.bitwise_or.reduceat(per_member, self.bounds[:-1]).tolist() if len(self) else []
 

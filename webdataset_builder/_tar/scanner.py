@@ -15,6 +15,8 @@ from .spans import Bytes
 # Below this, setting up array operations costs more than the plain parser's whole walk.
 SMALLEST_BULK_WINDOW = 48 * BLOCK
 RECORD = 20 * BLOCK
+# More zeros than this at the end suggest a file that was allocated and never filled.
+LONGEST_PADDING = (1 << 20) + 2 * BLOCK
 
 
 class Scanner:
@@ -25,7 +27,7 @@ class Scanner:
         """The least that the next window must hold for the walk to go on."""
         self.damage: ShardError | None = None
         self.odd_gaps: list[int] = []
-        """Offsets of zero runs between members that do not look like the end of a joined tar."""
+        """Offsets of zero runs that do not look like the end of a tar."""
         self._zero_bytes = 0
         self._last = NO_MEMBERS
 
@@ -41,11 +43,13 @@ class Scanner:
         while self.position + BLOCK <= stop and not self.damage:
             rest = window[self.position - base :]
             first = int(found.start.searchsorted(self.position))
-            if first < len(found) and found.start[first] == self.position:
+            if not rest[0] and not rest[:BLOCK].any():
+                self._pass_zeros(rest)
+            elif self._zero_bytes == BLOCK:
+                self.damage = damaged("a header is zeroed", offset=self.position - BLOCK)
+            elif first < len(found) and found.start[first] == self.position:
                 runs.append(slice(first, run_ends[run_ends.searchsorted(first, "right")]))
                 self._advance(int(ends[runs[-1].stop - 1]))
-            elif not rest[0] and not rest[:BLOCK].any():
-                self._pass_zeros(rest)
             elif member := self._read_plainly(rest):
                 singles.append(member)
                 self._advance(member.offset + padded(member.size))
@@ -67,6 +71,8 @@ class Scanner:
             self.damage = damaged("the shard is cut inside a member", member=last, offset=size)
         elif rest.any():
             self.damage = damaged("the shard is cut inside a header", offset=self.position)
+        elif self._zero_bytes > LONGEST_PADDING:
+            self.odd_gaps.append(self.position - self._zero_bytes)
         elif not self._zero_bytes:
             self.damage = DamagedShardError(
                 "there is no end-of-archive marker: the shard was cut, or its writer was never "
@@ -81,8 +87,6 @@ class Scanner:
         # Writers end a tar with two zero blocks, and most pad it to a whole record.
         if self._zero_bytes not in (0, 2 * BLOCK) and self.position % RECORD:
             self.odd_gaps.append(self.position - self._zero_bytes)
-        if self._zero_bytes == BLOCK:
-            self.damage = damaged("a header is zeroed", offset=self.position - BLOCK)
         self.position, self._zero_bytes = position, 0
 
     def _pass_zeros(self, rest: Bytes) -> None:

@@ -1,0 +1,75 @@
+"""Input past a limit is refused, in a process whose memory and processor time are capped."""
+
+import gzip
+import multiprocessing
+import sys
+import tarfile
+from pathlib import Path
+
+import pytest
+
+from tests.support import ours, tar_bytes, text_members
+from webdataset_builder import WebDatasetError
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's resource limits")
+
+MORE_MEMORY = 600 << 20
+SECONDS = 20
+
+
+def claim(size, type=tarfile.REGTYPE):
+    info = tarfile.TarInfo("a.bin")
+    info.size, info.type = size, type
+    return info.tobuf(tarfile.GNU_FORMAT) + b"x" * (1 << 20)
+
+
+def many(names):
+    return tar_bytes([(name, b"") for name in names], tarfile.USTAR_FORMAT)
+
+
+CASES = {
+    "terabytes": (lambda: claim(5 << 40), "a.bin.*cut inside a member"),
+    "just under the limit": (lambda: claim(2**31 - 9), "a.bin.*cut inside a member"),
+    "impossible size": (lambda: claim(1 << 80), "a.bin.*impossible size"),
+    "pax record": (lambda: claim(1 << 33, tarfile.XHDTYPE), "offset 0.*limit"),
+    "long name": (lambda: claim(1 << 33, tarfile.GNUTYPE_LONGNAME), "offset 0.*limit"),
+    "endless pax headers": (lambda: claim(0, tarfile.XHDTYPE)[:512] * 3000, "offset 0.*limit"),
+    "inflates past 2 GB": (
+        lambda: tar_bytes({"a.txt.gz": gzip.compress(bytes(1 << 22)) * 513}),
+        "a.txt.gz.*max_member_size",
+    ),
+    "deep json": (lambda: tar_bytes({"a.json": b'{"a":' * 10**6}), "a.json.*limit of 256"),
+    "deep msgpack": (lambda: tar_bytes({"a.mp": b"\x91" * 10**6}), "a.mp.*decoded"),
+    "deep cbor": (lambda: tar_bytes({"a.cbor": b"\x81" * 10**6}), "a.cbor.*decoded"),
+    "long msgpack": (lambda: tar_bytes({"a.mp": b"\xdd\x7f\xff\xff\xff"}), "a.mp.*decoded"),
+    "long cbor": (lambda: tar_bytes({"a.cbor": b"\x9a\x7f\xff\xff\xff"}), "a.cbor.*decoded"),
+    "fields": (lambda: many(f"a.{n}" for n in range(4097)), "limit is 4096"),
+}
+
+
+def refuse(urls, message):
+    import resource
+
+    (used,) = (s for s in Path("/proc/self/status").read_text().splitlines() if "VmData" in s)
+    memory = int(used.split()[1]) * 1024 + MORE_MEMORY
+    resource.setrlimit(resource.RLIMIT_DATA, (memory, memory))
+    resource.setrlimit(resource.RLIMIT_CPU, (SECONDS, SECONDS))
+    for url, streaming in urls:
+        with pytest.raises(WebDatasetError, match=message) as caught:
+            list(ours(url, streaming=streaming, num_threads=1))
+        assert "MemoryError" not in str(caught.value)
+
+
+@pytest.mark.parametrize(("make", "message"), CASES.values(), ids=CASES)
+def test_refused_within_the_caps(tmp_path, make, message):
+    plain, compressed, shard = tmp_path / "a.tar", tmp_path / "a.tgz", make()
+    # Whatever a load sets up once is set up before the caps apply.
+    plain.write_bytes(tar_bytes(text_members(1)))
+    list(ours(str(plain), streaming=True))
+    plain.write_bytes(shard)
+    compressed.write_bytes(gzip.compress(shard, 1))
+    urls = [(str(plain), False), (str(compressed), True)]
+    process = multiprocessing.get_context("fork").Process(target=refuse, args=(urls, message))
+    process.start()
+    process.join()
+    assert process.exitcode == 0
