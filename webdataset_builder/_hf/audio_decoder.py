@@ -17,6 +17,10 @@ class AudioDecoder(_Decoder):
         self._sound: Sound | None = None
         self._is_started = False
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without FFmpeg's handle, which is an address in this process."""
+        return AudioDecoder, (self._data, self._hf_encoded, self._feature), {"_sound": self._sound}
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or vars(self).get("_is_started", True):
             raise AttributeError(name)

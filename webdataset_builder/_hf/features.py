@@ -3,6 +3,7 @@
 import dataclasses
 import io
 import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import IO, Any, Self
@@ -73,7 +74,8 @@ class Json(Ours, datasets.Json):
     def cast_storage(self, storage: pa.Array) -> pa.Array:
         values = storage.to_pylist()
         try:
-            json.loads(f"[{','.join(text for text in values if text is not None)}]")
+            for text in values:
+                self.decode_example(text)
         except (TypeError, ValueError):
             values = [None if value is None else json_text(value) for value in values]
         return pa.array(values, pa.string()).cast(pa.json_())
@@ -134,6 +136,8 @@ class Audio(OurMedia, datasets.Audio):
 
     def _decode(self, value: dict[str, Any]) -> Any:
         if not datasets.config.TORCHCODEC_AVAILABLE:
+            if needs_ffmpeg := re.search(r"[^/]*\.(aac|m4a)\b", value["path"] or "", re.I):
+                raise ImportError(f"To decode {needs_ffmpeg[0]!r}, install torchcodec")
             return {
                 "path": value["path"],
                 **read_sound(_file_of(value), self.sampling_rate)._asdict(),
@@ -174,12 +178,21 @@ def adopt(features: datasets.Features, origin: Origin | None = None) -> datasets
     def adopted(feature: Any) -> Any:
         cls = type(feature) if isinstance(feature, Ours) else _SUBCLASSES.get(type(feature))
         if cls is None:
-            return None
+            return feature
         ours = object.__new__(cls)
         vars(ours).update(vars(feature), **({"origin": origin} if origin else {}))
         return ours
 
     return host.visit(features, adopted)
+
+
+def origin_of(feature: Any) -> Origin | None:
+    """None unless one of these features is ours."""
+    if isinstance(feature, dict):
+        return next(filter(None, map(origin_of, feature.values())), None)
+    if hasattr(feature, "feature"):
+        return origin_of(feature.feature)
+    return feature.origin if isinstance(feature, Ours) else None
 
 
 def is_reference(value: Any) -> bool:

@@ -3,9 +3,7 @@
 Each wrapper acts only on our streams, features or references, and passes all else through.
 """
 
-import copy
 import threading
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import datasets
@@ -19,12 +17,10 @@ from .._tar.keys import KEY, URL
 from .._threads import PARALLEL_REQUESTS, ordered_map
 from . import host
 from .decoding import decode_all, name_sample, name_sample_in
-from .features import Audio, OurMedia, adopt, is_reference, is_stored
-from .patches import Patches
-from .rows import Formatted, FormattedTables
-from .source import sources_of
-
-Stock = Callable[..., Any]
+from .features import Audio, Json, OurMedia, adopt, is_reference, is_stored, origin_of
+from .patches import Patches, Stock
+from .stream_hooks import wrap_streams
+from .values import json_as_text
 
 _lock = threading.Lock()
 _installed: Patches | None = None
@@ -49,11 +45,10 @@ def uninstall() -> None:
 
 def _patched() -> Patches:
     patches = Patches()
-    patches.wrap(host.FormattedExamplesIterable, "__init__", _take_over_formatting)
-    patches.wrap(datasets.IterableDataset, "__init__", _refuse_second_split)
-    patches.wrap(datasets.IterableDataset, "iter", _iter_batches)
-    patches.wrap(datasets.IterableDataset, "remove_columns", _remove_columns)
-    patches.wrap(datasets.IterableDataset, "load_state_dict", _load_state_dict)
+    wrap_streams(patches)
+    patches.wrap(host.TypedSequence, "_arrow_array", _write_exact_json)
+    patches.wrap(datasets.Dataset, "map", _keep_our_features)
+    patches.wrap(datasets.Dataset, "cast_column", _keep_our_features)
     patches.wrap(datasets.Features, "from_dict", _features_from_dict)
     patches.wrap(datasets.Features, "decode_example", _decode_example)
     patches.wrap(datasets.Features, "decode_batch", _decode_batch)
@@ -66,62 +61,30 @@ def _patched() -> Patches:
     return patches
 
 
-def _is_ours(iterable: Any) -> bool:
-    return next(sources_of(iterable), None) is not None
-
-
-def _take_over_formatting(stock: Stock, self: Any, *arguments: Any, **keywords: Any) -> None:
-    stock(self, *arguments, **keywords)
-    inner = self.ex_iterable
-    if not _is_ours(inner):
-        return
-    if not inner.iter_arrow:
-        self.__class__ = Formatted
-    elif isinstance(inner, host.RebatchedArrowExamplesIterable) and inner.ex_iterable.iter_arrow:
-        self.__class__ = FormattedTables
-
-
-def _refuse_second_split(stock: Stock, self: Any, *arguments: Any, **keywords: Any) -> None:
-    stock(self, *arguments, **keywords)
-    sources = sources_of(self._ex_iterable) if self._distributed else ()
-    if any(source.stream.reader.options.world_size > 1 for source in sources):
-        raise ValueError(
-            "The stream is already one rank's share, through `rank` and `world_size`. Remove "
-            "either those options or split_dataset_by_node."
-        )
-
-
-def _iter_batches(
-    stock: Stock, self: Any, batch_size: int, drop_last_batch: bool = False
-) -> Iterator[Any]:
-    if _is_ours(self._ex_iterable):
-        last = self._prepare_ex_iterable_for_iteration(batch_size, drop_last_batch)
-        if isinstance(last, FormattedTables) and last.converts_columns:
-            yield from last.tensor_batches()
-            return
-    yield from stock(self, batch_size, drop_last_batch)
-
-
-def _remove_columns(stock: Stock, self: Any, column_names: str | list[str]) -> Any:
-    """Stock's is a `map`, which decodes the columns before it drops them."""
-    removed = [column_names] if isinstance(column_names, str) else column_names
-    kept = [name for name in self.features or () if name not in removed]
-    if kept and _is_ours(self._ex_iterable) and self._ex_iterable.iter_arrow:
-        return self.select_columns(kept)
-    return stock(self, column_names)
-
-
-def _load_state_dict(stock: Stock, self: Any, state_dict: dict[str, Any]) -> None:
-    """Until its first row, a resumed worker would report the start of the epoch as its state."""
-    stock(self, state_dict)
-    if _is_ours(self._ex_iterable):
-        self._state_dict = copy.deepcopy(state_dict)
+def _keep_our_features(stock: Stock, self: Any, *arguments: Any, **keywords: Any) -> Any:
+    """The result's features come from a cache file or from the user, and know no origin."""
+    result = stock(self, *arguments, **keywords)
+    if origin := origin_of(self.features):
+        result.info.features = adopt(result.features, origin)
+    return result
 
 
 def _features_from_dict(stock: Stock, cls: type, dic: dict[str, Any]) -> Any:
-    """Features that are read back, as from the cache of a `map`, come in the parent classes."""
+    """Features that are read back, as by `load_from_disk`, come in the parent classes."""
     features = stock(cls, dic)
     return adopt(features) if KEY in features and URL in features else features
+
+
+def _write_exact_json(stock: Stock, self: Any, type: Any = None) -> Any:
+    """A cached `map` writes JSON with an encoder of its own, which rounds. We hand it text."""
+    feature = self.type or self.try_type
+    as_text = host.visit(feature, lambda f: datasets.Value("string") if isinstance(f, Json) else f)
+    if as_text != feature:
+        texts = [json_as_text(value, feature) for value in self.data]
+        array = stock(host.TypedSequence(texts, try_type=as_text))
+        if array.type == host.get_nested_type(as_text):
+            return host.cast_array_to_feature(array, feature)
+    return stock(self, type)
 
 
 def _decode_example(stock: Stock, self: Any, example: Any, *arguments: Any, **keywords: Any) -> Any:

@@ -1,6 +1,7 @@
 """All that we import from `datasets` beyond its top level. The contract test covers each name."""
 
 from datasets import packaged_modules
+from datasets.arrow_writer import TypedSequence
 from datasets.builder import Key
 from datasets.data_files import DataFilesDict, DataFilesList, sanitize_patterns
 from datasets.exceptions import DatasetGenerationError
@@ -18,6 +19,7 @@ from datasets.features.features import (
     decode_nested_example,
     encode_nested_example,
     get_nested_type,
+    require_decoding,
 )
 from datasets.fingerprint import Hasher
 from datasets.formatting import get_formatter
@@ -42,6 +44,7 @@ __all__ = [
     "Hasher",
     "Key",
     "RebatchedArrowExamplesIterable",
+    "TypedSequence",
     "cast_array_to_feature",
     "cast_to_python_objects",
     "decode_nested_example",
@@ -50,6 +53,7 @@ __all__ = [
     "get_nested_type",
     "hash_url_to_filename",
     "packaged_modules",
+    "require_decoding",
     "sanitize_patterns",
     "torchcodec_audio_decoder",
     "visit",

@@ -5,6 +5,8 @@ from contextlib import ExitStack
 from functools import wraps
 from typing import Any
 
+Stock = Callable[..., Any]
+
 
 class Patches(ExitStack):
     def set_item(self, table: dict[str, Any], key: str, value: object) -> None:
@@ -18,9 +20,9 @@ class Patches(ExitStack):
         self.callback(items.remove, item)
         items.append(item)
 
-    def wrap(self, cls: type, name: str, wrapper: Callable[..., Any]) -> None:
-        """`wrapper` gets the original method, then its arguments."""
-        attribute = vars(cls)[name]
+    def wrap(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+        """`wrapper` gets the original method or function, then its arguments."""
+        attribute = vars(owner)[name]
         is_class_method = isinstance(attribute, classmethod)
         original = attribute.__func__ if is_class_method else attribute
 
@@ -28,5 +30,5 @@ class Patches(ExitStack):
         def method(*arguments: Any, **keywords: Any) -> Any:
             return wrapper(original, *arguments, **keywords)
 
-        self.callback(setattr, cls, name, attribute)
-        setattr(cls, name, classmethod(method) if is_class_method else method)
+        self.callback(setattr, owner, name, attribute)
+        setattr(owner, name, classmethod(method) if is_class_method else method)

@@ -11,15 +11,14 @@ from typing import Any
 
 import datasets
 import numpy as np
-import PIL.Image
 import pyarrow as pa
 
 from .._errors import WebDatasetError
 from .._tar.keys import KEY, URL
 from . import host
+from .casts import cast_table, cast_value
 from .decoding import decode_all, decode_in_order, name_sample, name_sample_in
 from .features import OurMedia, adopt
-from .schemas import array_ndim
 from .source import sources_of
 from .tensors import FAST_FORMATS, Tensors
 from .values import as_dicts, needs_decoding, one_array, python_values
@@ -34,11 +33,11 @@ class Formatted(host.FormattedExamplesIterable):
     """For rows that a `map` has already made."""
 
     def __iter__(self) -> Iterator[tuple[Any, Row]]:
-        features = None if self.ex_iterable.is_typed else self._our_features()
+        features = None if _is_typed(self.ex_iterable) else self._our_features()
         tensors = self._tensors()
         for key, row in self.ex_iterable:
             if features:
-                row = {name: _retyped(row.get(name), features[name]) for name in features}
+                row = {name: cast_value(row.get(name), features[name]) for name in features}
             yield key, tensors.value(row) if tensors else row
 
     def _our_features(self) -> datasets.Features | None:
@@ -130,10 +129,10 @@ class FormattedTables(Formatted):
         chain, skip = self.ex_iterable.ex_iterable, state["rows"]
         chain.load_state_dict(state["tables"])
         live = chain._state_dict
-        # The parent class casts tables to the features, as after `cast_column`.
-        casting = object.__new__(host.FormattedExamplesIterable)
-        vars(casting).update(ex_iterable=chain, _features=self.features)
-        for _, table in casting._iter_arrow():
+        schema = self.features and self.features.arrow_schema
+        for _, table in chain.iter_arrow():
+            if self.features:
+                table = cast_table(table, self.features, schema)
             if skip < len(table):
                 yield table.slice(skip)
             if skip <= len(table):
@@ -186,16 +185,9 @@ def _rows(
             yield tensors.value(row) if tensors and row else row
 
 
-def _retyped(value: Any, feature: Any) -> Any:
-    """`datasets` encodes and decodes every value anew, which is lossy for a JPEG."""
-    if isinstance(value, PIL.Image.Image) and isinstance(feature, datasets.Image):
-        if feature.decode and feature.mode in (None, value.mode):
-            return value
-    elif isinstance(value, np.ndarray) and value.ndim == array_ndim(feature) > 0:
-        element = feature
-        while hasattr(element, "feature"):
-            element = element.feature
-        if element.dtype == value.dtype.name:
-            return value
-    encoded = host.encode_nested_example(feature, host.cast_to_python_objects(value), level=1)
-    return host.decode_nested_example(feature, encoded)
+def _is_typed(chain: Any) -> bool:
+    """Of several chains that were joined, `datasets` asks only the first."""
+    if not chain.is_typed or getattr(chain, "_features", None):
+        return bool(chain.is_typed)
+    below = [chain.ex_iterable] if hasattr(chain, "ex_iterable") else []
+    return all(map(_is_typed, getattr(chain, "ex_iterables", below)))

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from .._columns.bulk import label_column
 from .._columns.codecs import NOT_MEDIA_SUFFIXES
 from .._columns.encode import MISFITS
 from .._columns.selection import Selection
@@ -17,6 +18,7 @@ from .._columns.types import (
     FLOAT,
     INT,
     JSON,
+    LABEL,
     MEDIA_STORAGE,
     NULL,
     STRING,
@@ -83,8 +85,21 @@ def seeded(schema: Schema, card: datasets.Features | None, selection: Selection)
             schema = {**schema, name: seeds[name]}
         else:
             seeds[name] = _seed(on_card, codec.arrays_from) if codec.type == NULL else codec.type
+            if seeds[name] == STRING and codec.decode_column is label_column:
+                seeds[name] = LABEL
     joined = join_schemas(seeds, schema)
     return joined if selection.alternatives is None else {name: joined[name] for name in schema}
+
+
+def without_empty_objects(schema: Schema) -> Schema:
+    """Parquet has no struct without fields, so `{}` is stored there as JSON."""
+
+    def storable(type_: Type) -> Type:
+        if isinstance(type_, dict):
+            return {key: storable(item) for key, item in type_.items()} or JSON
+        return [storable(type_[0])] if isinstance(type_, list) else type_
+
+    return join_schemas(schema, {name: storable(type_) for name, type_ in schema.items()})
 
 
 def conformed(table: pa.Table, features: datasets.Features, schema: pa.Schema) -> pa.Table:

@@ -49,7 +49,8 @@ class Tensors:
     def column(self, array: pa.Array, feature: Any) -> Any:
         block = None if array.null_count else _block(array, feature)
         if block is not None and (self._format != "jax" or _fits_jax(block)):
-            return self._formatter._tensorize(block)
+            column = self._formatter._tensorize(block)
+            return column.copy() if column is block else column  # Arrow's memory is read-only.
         if isinstance(feature, Image) and needs_decoding(feature):
             values = python_values(array, feature)
             if all(map(is_stored, values)):
@@ -120,7 +121,7 @@ def _block(array: pa.Array, feature: Any) -> Any:
     """A column of numbers, or of arrays of one shape, as one array."""
     if isinstance(feature, datasets.Value | datasets.ClassLabel):
         is_number = pa.types.is_integer(array.type) or pa.types.is_floating(array.type)
-        return array.to_numpy().copy() if is_number else None
+        return array.to_numpy() if is_number else None
     layout = array_layout(getattr(array, "storage", array), feature)
     if layout is None or not layout[0].size or (layout[1] != layout[1][0]).any():
         return None

@@ -19,6 +19,8 @@ DecodeAll = Callable[[list[Any], Any], list[Any]]
 
 def python_values(array: pa.Array, feature: Any, decode_all: DecodeAll | None = None) -> list[Any]:
     """JSON is parsed and an array is one ndarray. Media stay encoded without `decode_all`."""
+    if array.null_count == len(array):
+        return [None] * len(array)
     if array.null_count:
         present = iter(python_values(array.drop_null(), feature, decode_all))
         return [None if is_null else next(present) for is_null in array.is_null().to_pylist()]
@@ -53,8 +55,25 @@ def as_dicts(keys: list[str], columns: list[list[Any]], count: int) -> list[dict
 
 
 def needs_decoding(feature: Any) -> bool:
-    is_media = hasattr(feature, "decode_example") and not isinstance(feature, datasets.Json)
+    is_media = hasattr(feature, "decode_example") and not isinstance(feature, datasets.Json | dict)
     return is_media and getattr(feature, "decode", True)
+
+
+def holds_media(feature: Any) -> bool:
+    if isinstance(feature, dict):
+        return any(map(holds_media, feature.values()))
+    return holds_media(feature.feature) if isinstance(feature, LISTS) else needs_decoding(feature)
+
+
+def json_as_text(value: Any, feature: Any) -> Any:
+    """The value with its JSON leaves encoded. Whatever has another shape stays as it is."""
+    if isinstance(feature, datasets.Json):
+        return feature.encode_example(value)
+    if isinstance(feature, dict) and isinstance(value, dict):
+        return {key: json_as_text(item, feature.get(key)) for key, item in value.items()}
+    if isinstance(feature, LISTS) and isinstance(value, list):
+        return [json_as_text(item, feature.feature) for item in value]
+    return value
 
 
 def array_layout(array: pa.Array, feature: Any) -> tuple[Any, Ints] | None:

@@ -18,7 +18,7 @@ from .._errors import WebDatasetError, public_url
 from .._options import OPTION_NAMES, Options
 from .._reader import references
 from .._reader.counts import known_count
-from .._reader.inference import Widening, infer_schema, storage_of
+from .._reader.inference import Widening, has_drifted, infer_schema
 from .._reader.part import Shard
 from .._reader.reader import Reader
 from .._reader.sidecars import shards_of_splits
@@ -29,7 +29,14 @@ from . import hooks, host
 from .config import CACHE_OPTIONS, FORMAT_OPTIONS, WebDatasetConfig, access_with, options_of
 from .downloads import local_copies
 from .features import Origin, adopt
-from .schemas import conformed, declared_schema, features_of, seeded, with_array_marks
+from .schemas import (
+    conformed,
+    declared_schema,
+    features_of,
+    seeded,
+    with_array_marks,
+    without_empty_objects,
+)
 from .source import ShardsIterable
 from .values import as_torch
 
@@ -113,7 +120,8 @@ class WebDataset(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
         return [datasets.SplitGenerator(s, {"shards": shards}) for s, shards in splits.items()]
 
     def _use(self, schema: Schema) -> None:
-        self._schema = schema
+        is_parquet = self._file_format == "parquet" and not self._declared
+        self._schema = schema = without_empty_objects(schema) if is_parquet else schema
         features = adopt(self._declared or features_of(schema, self._card.features), self._origin)
         selection = self._reader.selection
         self.info.features = with_array_marks(features, selection) if self._declared else features
@@ -176,6 +184,7 @@ class WebDataset(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
             self._widest = self._schema
             while self._prepare_splits(splits, kwargs):
                 self._use(self._widest)
+                self._widest = self._schema
                 written = tuple(f"{self.dataset_name}-{split.name}" for split in splits)
                 for path in self._fs.ls(self._output_dir, detail=False):
                     if path.rpartition("/")[2].startswith(written):
@@ -196,7 +205,7 @@ class WebDataset(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
             for _, schema in sorted(self._found, key=lambda found: order[found[0]]):
                 self._widest = join_schemas(self._widest, schema)
             self._found[:] = []
-        return not storage_of(self._widest).equals(storage_of(self._schema))
+        return has_drifted(self._schema, self._widest)
 
     def _generate_tables(self, shards: list[Shard]) -> Iterator[tuple[Any, pa.Table]]:
         features = self.info.features

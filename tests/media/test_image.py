@@ -1,0 +1,82 @@
+"""The fast path gives Pillow's pixels."""
+
+import io
+
+import numpy as np
+import PIL.Image
+import PIL.ImageOps
+import pytest
+import simplejpeg
+
+from tests.support import image_bytes
+from webdataset_builder._media.image import image_pixels, open_image
+
+
+def jpeg(size=(37, 21), **options):
+    return image_bytes(size=size, format="JPEG", **options)
+
+
+def turned(orientation, endian="<"):
+    exif = PIL.Image.Exif()
+    exif.endian, exif[0x0112] = endian, orientation
+    return exif
+
+
+IMAGES = {
+    "plain": jpeg(),
+    "grey": jpeg(mode="L"),
+    "CMYK": jpeg(mode="CMYK"),
+    "stored as RGB": jpeg(keep_rgb=True),
+    "progressive": jpeg(progressive=True),
+    "trailing bytes": jpeg() + b"more",
+    "fill bytes": jpeg(exif=turned(6)).replace(b"\xff\xe1", b"\xff\xff\xe1", 1),
+    "big-endian EXIF": jpeg(exif=turned(6, ">")),
+    "XMP orientation": jpeg(xmp=b'<x tiff:Orientation="6"/>'),
+    "PNG": image_bytes(),
+    "palette": image_bytes(mode="P"),
+    "turned PNG": image_bytes(exif=turned(8)),
+    **{f"orientation {n}": jpeg(exif=turned(n)) for n in range(1, 9)},
+    **{
+        f"subsampling {n}, {size}": jpeg(size, subsampling=n)
+        for n in range(3)
+        for size in [(1, 1), (3, 2), (16, 16), (33, 17)]
+    },
+}
+
+
+@pytest.mark.parametrize("mode", [None, "RGB", "L"])
+@pytest.mark.parametrize("name", IMAGES)
+def test_pixels_are_pillows(name, mode):
+    upright = PIL.ImageOps.exif_transpose(PIL.Image.open(io.BytesIO(IMAGES[name])))
+    expected = np.asarray(upright.convert(mode) if mode else upright)
+    np.testing.assert_array_equal(image_pixels(IMAGES[name], mode), expected, strict=True)
+    np.testing.assert_array_equal(open_image(IMAGES[name], mode), expected, strict=True)
+
+
+def test_a_plain_jpeg_takes_the_fast_path(monkeypatch):
+    monkeypatch.setattr(simplejpeg, "decode_jpeg", lambda *_: "fast")
+    assert image_pixels(jpeg(), None) == "fast"
+
+
+def test_a_flawed_jpeg_fares_as_in_pillow():
+    def outcome(decode, data):
+        try:
+            return np.asarray(decode(data, None)).tobytes()
+        except Exception:
+            return None
+
+    rng, whole = np.random.default_rng(0), jpeg()
+    for at in rng.integers(2, len(whole), 100):
+        for data in whole[:at], whole[:at] + bytes([whole[at] ^ 4]) + whole[at + 1 :]:
+            assert outcome(image_pixels, data) == outcome(open_image, data), at
+
+
+def test_pillows_limit_on_pixels_holds(monkeypatch):
+    monkeypatch.setattr(PIL.Image, "MAX_IMAGE_PIXELS", 100)
+    with pytest.raises(PIL.Image.DecompressionBombError):
+        image_pixels(jpeg(), None)
+
+
+def test_postscript_is_never_run():
+    with pytest.raises(ValueError, match="PostScript"):
+        open_image(image_bytes(format="EPS"), None)
