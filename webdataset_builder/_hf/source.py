@@ -1,7 +1,7 @@
 """A `Stream` as the innermost iterable of an `IterableDataset`. It hands out encoded tables."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
@@ -10,7 +10,7 @@ import datasets
 import numpy as np
 import pyarrow as pa
 
-from .._reader.stream import Stream
+from .._reader.stream import Checkpoint, Stream
 from . import host
 from .features import Origin
 from .schemas import conformed
@@ -61,7 +61,7 @@ class ShardsIterable(host.BaseExamplesIterable):
                     yield 0, row
                 state["checkpoint"], state["rows"] = checkpoint, 0
 
-    def _tables(self, state: dict[str, Any]) -> Any:
+    def _tables(self, state: dict[str, Any]) -> Generator[tuple[pa.Table, Checkpoint], None, None]:
         schema, skip = self._features.arrow_schema, state["rows"]
         with closing(self.stream.tables(state["checkpoint"])) as tables:
             for table, checkpoint in tables:
@@ -84,8 +84,7 @@ class ShardsIterable(host.BaseExamplesIterable):
                 f"The state has version {state['version']}, which this release of "
                 "webdataset-builder does not know. Upgrade it."
             )
-        self.stream.check(state, has_started=bool(state["checkpoint"] or state["rows"]))
-        state.update(self.stream.identity)
+        self.stream.check(state)
         return state
 
     def shuffle_data_sources(self, generator: np.random.Generator) -> "ShardsIterable":

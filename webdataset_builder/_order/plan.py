@@ -5,6 +5,7 @@ one stretch of it, and each of the rank's workers one stretch of that. Checkpoin
 package: any change to what it returns needs a new `ORDER_VERSION`, with the old order kept.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -65,7 +66,7 @@ def part_of(spans: list[Span], index: int, parts: int) -> list[Span]:
     return _stretch(shard, start, stop, total * index // parts, total * (index + 1) // parts)
 
 
-def sample_count(spans: list[Span]) -> int:
+def sample_count(spans: Sequence[Span]) -> int:
     return sum((span.stop or 0) - span.start for span in spans)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
 from itertools import accumulate, zip_longest
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +19,18 @@ STEP_BYTES = 32 << 20
 MOST_STEPS = 64
 
 OpenLane = Callable[[Sequence[Span], Cursor], Generator[Batch, None, None]]
+
+
+class Place(NamedTuple):
+    """Where a pass stands. One that does not shuffle has a single cursor, and nothing else."""
+
+    cursors: Sequence[Cursor] = ()
+    """Of each lane, at the start of the window."""
+    window: int = 0
+    steps: int = 0
+    """Of that window. `datasets` counts tables, so a resumed run must cut the same ones."""
+    rows: int = 0
+    """Those of the window that were handed out."""
 
 
 class _Lane:
@@ -50,39 +63,44 @@ class _Lane:
 class _Window:
     """Rows are sorted into bins as they arrive, one bin for each step of handing them out."""
 
-    def __init__(self, windows: Windows, number: int, lanes: list[_Lane]) -> None:
-        self.number, self.cursors = number, [lane.cursor for lane in lanes]
-        self._lanes, self._places = lanes, windows.places(number)
-        self._starts, self._stops = windows.starts(number), windows.starts(number + 1)
-        self._bins: list[list[tuple[pa.Table, Ints]]] = []
+    def __init__(self, windows: Windows, number: int, steps: int, lanes: list[_Lane]) -> None:
+        self.start = Place([lane.cursor for lane in lanes], number, steps)
+        self.rows = self.bytes = 0
+        self._windows, self._lanes = windows, lanes
+        self._bins: list[list[tuple[pa.Table, Ints]]] = [[] for _ in range(steps)]
 
     def fill(self) -> Iterator[None]:
-        sample = next((batch.table for lane in self._lanes if (batch := lane.peek())), None)
-        size = len(self._places) * sample.get_total_buffer_size() // len(sample) if sample else 0
-        steps = min(MOST_STEPS, size // STEP_BYTES + 1)
-        self._bins = [[] for _ in range(steps)]
+        number, steps = self.start.window, self.start.steps
+        if number == self._windows.count:
+            return
+        all_places = self._windows.places(number)
+        starts, stops = self._windows.starts(number), self._windows.starts(number + 1)
         for step in range(1, steps + 1):
             arrived, slot = [], 0
-            for lane, start, stop in zip(self._lanes, self._starts, self._stops, strict=True):
+            for lane, start, stop in zip(self._lanes, starts, stops, strict=True):
                 for table, numbers in lane.take(start + (stop - start) * step // steps):
-                    arrived.append((table, self._places[slot + numbers - start]))
+                    if len(table):
+                        arrived.append((table, all_places[slot + numbers - start]))
                 slot += stop - start
-            if steps == 1:
-                self._bins[0] = arrived
-            elif arrived:
-                table, places = _joined(arrived)
-                bins = places * steps // len(self._places)
-                for number, bin_ in enumerate(self._bins):
-                    rows = np.flatnonzero(bins == number)
-                    bin_.append((table.take(rows), places[rows]))
+            if arrived:
+                self._sort_in(*_joined(arrived), len(all_places))
             yield
+
+    def _sort_in(self, table: pa.Table, places: Ints, size: int) -> None:
+        self.rows, self.bytes = self.rows + len(table), self.bytes + table.nbytes
+        bins = places * len(self._bins) // size
+        for number in np.unique(bins):
+            rows = np.flatnonzero(bins == number)
+            part = table if len(rows) == len(table) else table.take(rows)
+            self._bins[number].append((part, places[rows]))
 
     def drain(self) -> Iterator[pa.Table]:
         while self._bins:
             if arrived := self._bins.pop(0):
                 table, places = _joined(arrived)
                 del arrived
-                yield table.take(places.argsort())
+                table = table.take(places.argsort())
+                yield table
 
 
 def _joined(pieces: list[tuple[pa.Table, Ints]]) -> tuple[pa.Table, Ints]:
@@ -90,31 +108,39 @@ def _joined(pieces: list[tuple[pa.Table, Ints]]) -> tuple[pa.Table, Ints]:
     return pa.concat_tables(tables).combine_chunks(), np.concatenate(places)
 
 
+def _steps(window_bytes: int) -> int:
+    return min(MOST_STEPS, window_bytes // STEP_BYTES + 1)
+
+
+def _first_steps(windows: Windows, lanes: list[_Lane]) -> int:
+    """From the lanes' first rows. Each later window goes by the size of the one before it."""
+    tables = [batch.table for lane in lanes if (batch := lane.peek())]
+    row_bytes = sum(table.nbytes for table in tables) // max(1, sum(map(len, tables)))
+    return _steps(row_bytes * sum(windows.starts(1)))
+
+
 def shuffled_tables(
-    windows: Windows, first: int, cursors: Sequence[Cursor], skip: int, open_lane: OpenLane
-) -> Generator[tuple[pa.Table, int, list[Cursor], int], None, None]:
-    """Each table with what resumes after it: a window, its lanes' cursors, and rows to skip."""
-    if first >= windows.count:
-        return
+    windows: Windows, place: Place, open_lane: OpenLane
+) -> Generator[tuple[pa.Table, Place], None, None]:
+    """Each table from `place` on, with the place that resumes after it."""
     with ExitStack() as stack:
-        starts = zip_longest(windows.lanes, windows.starts(first), cursors)
+        starts = zip_longest(windows.lanes, windows.starts(place.window), place.cursors)
         lanes = [_Lane(spans, done, cursor or START, open_lane) for spans, done, cursor in starts]
         for lane in lanes:
             stack.enter_context(closing(lane.batches))
-        window = _Window(windows, first, lanes)
-        filling = window.fill()
-        for number in range(first + 1, windows.count + 1):
+        window = _Window(windows, place.window, place.steps or _first_steps(windows, lanes), lanes)
+        filling, skip = window.fill(), place.rows
+        for number in range(place.window + 1, windows.count + 1):
             for _ in filling:
                 pass
-            current, done = window, 0
-            if number < windows.count:
-                window = _Window(windows, number, lanes)
-                filling = window.fill()
+            current, window = window, _Window(windows, number, _steps(window.bytes), lanes)
+            filling, done = window.fill(), 0
             for table in current.drain():
                 done += len(table)
                 if done > skip:
-                    rows = table.slice(max(0, len(table) - done + skip))
-                    yield rows, current.number, current.cursors, done
+                    is_last = done == current.rows
+                    after = window.start if is_last else current.start._replace(rows=done)
+                    yield table.slice(max(0, len(table) - done + skip)), after
                 next(filling, None)
             skip = 0
         # What lies past a lane's last sample may still prove damaged, or miscounted.

@@ -1,6 +1,7 @@
 """A split as a stream of tables that can be divided, reordered and resumed."""
 
 import hashlib
+import json
 import re
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
@@ -12,25 +13,38 @@ import numpy as np
 import pyarrow as pa
 
 from .._columns.types import Schema
-from .._errors import public_url
-from .._order.plan import ORDER_VERSION, Span, part_of, rank_spans, sample_count
+from .._errors import ShardError, public_url
+from .._order.plan import (
+    FEWEST_WHOLE_SHARDS,
+    ORDER_VERSION,
+    Span,
+    part_of,
+    rank_spans,
+    sample_count,
+)
 from .._order.windows import Windows
+from .._storage.storage import is_local
 from .counts import counted, split_spans
 from .inference import whole
 from .part import Position, Shard
 from .reader import Batch, Cursor, Reader
 from .report import Report
-from .shuffle import shuffled_tables
+from .shuffle import Place, shuffled_tables
 
 RESHARD_BYTES = 32 << 20
 # A planned stream can be cut at any sample. This many parts serve any number of workers in use.
 MOST_PLANNED_PARTS = 128
 
 Checkpoint: TypeAlias = list[Any]
-"""Plain JSON: rows delivered, lap, window, rows of that window, and each lane's cursor."""
+"""Plain JSON: rows delivered, the lap, and a `Place`."""
 
 _ORDER_OPTIONS = ("shuffle", "seed", "rank", "world_size", "remainder")
 _ROW_OPTIONS = ("key_rule", "case_sensitive", "missing")
+_DIGESTS = {
+    "shards": "other shards, or one has changed since the state was saved",
+    "columns": "other columns",
+    "division": "another order of shards, or another share of them (workers, nodes or reshard)",
+}
 
 
 @dataclass(frozen=True)
@@ -39,7 +53,7 @@ class Stream:
     shards: Sequence[Shard]
     schema: Schema
     digest: str
-    """Of the shards' names and planned counts."""
+    """Of the shards' names, local sizes and planned counts."""
     listed: Sequence[Span] = ()
     """What a stream reads if it is not planned."""
     epoch: int = 0
@@ -48,13 +62,13 @@ class Stream:
 
     @staticmethod
     def of(reader: Reader, shards: Sequence[Shard], schema: Schema) -> "Stream":
-        # The revision changes with every edit of a dataset's card, and signatures expire.
-        names: list[object] = [
-            re.sub(r"^(hf://[^@]+)@[^/]+", r"\1", public_url(s.url)) for s in shards
-        ]
+        names: list[object] = [_name(reader, shard.url) for shard in shards]
         if not reader.options.is_planned:
             return Stream(reader, shards, schema, _digest(names), whole(shards))
         shards = counted(reader, shards, reader.required(schema))
+        if reader.options.shuffle and len(shards) < FEWEST_WHOLE_SHARDS:
+            # One scan costs less than reading from the shard's start for each of its pieces.
+            shards = [replace(shard, keeps_index=True) for shard in shards]
         return Stream(reader, shards, schema, _digest(names + [shard.count for shard in shards]))
 
     @cached_property
@@ -62,17 +76,21 @@ class Stream:
         options = self.reader.options
         if not options.is_planned:
             return self.listed
-        spans = rank_spans(
+        spans = self._share(options.rank, options.world_size)
+        for index, parts in self.cuts:
+            spans = part_of(spans, index, parts)
+        return spans
+
+    def _share(self, rank: int, world_size: int) -> list[Span]:
+        options = self.reader.options
+        return rank_spans(
             np.array([shard.count for shard in self.shards], np.int64),
-            rank=options.rank,
-            world_size=options.world_size,
+            rank=rank,
+            world_size=world_size,
             remainder=options.remainder,
             seed=options.seed if options.shuffle else None,
             epoch=self.epoch,
         )
-        for index, parts in self.cuts:
-            spans = part_of(spans, index, parts)
-        return spans
 
     @property
     def part_count(self) -> int:
@@ -111,26 +129,23 @@ class Stream:
     def identity(self) -> dict[str, Any]:
         """All that decides which rows come in which order. A checkpoint holds for it alone."""
         options = self.reader.options
-        columns = _digest(list(self.reader.required(self.schema)))
+        columns = options.columns or ()
+        selected = columns.items() if isinstance(columns, Mapping) else columns
         return {
             "order_version": ORDER_VERSION,
             "shards": self.digest,
             **{name: _plain(getattr(options, name)) for name in (*_ORDER_OPTIONS, *_ROW_OPTIONS)},
-            "required_columns": columns,
+            "columns": _digest([sorted(selected), sorted(self.reader.required(self.schema))]),
             "epoch": self.epoch,
-            "division": _digest([list(map(tuple, self.listed)), self.cuts]),
+            "division": _digest([self.listed, self.cuts]),
         }
 
-    def check(self, saved: Mapping[str, Any], has_started: bool) -> None:
-        for name, value in self.identity.items():
-            # A worker that has not yet started reports the state of the whole stream.
-            if saved[name] != value and (has_started or name not in ("epoch", "division")):
-                difference = {
-                    "shards": "other shards",
-                    "required_columns": "other columns under missing='skip'",
-                    "division": "another order of shards, or another number of workers or nodes",
-                }.get(name, f"{name}={saved[name]!r}, not {value!r}")
-                raise ValueError(
+    def check(self, saved: Mapping[str, Any]) -> None:
+        # Options come first: with other ones, the counts in the shards' digest differ too.
+        for name in sorted(self.identity, key=lambda name: name in _DIGESTS):
+            if saved[name] != (value := self.identity[name]):
+                difference = _DIGESTS.get(name, f"{name}={saved[name]!r}, not {value!r}")
+                raise (ShardError if name == "shards" else ValueError)(
                     f"The state was saved with {difference}. Load the dataset as it was loaded "
                     "then, or start the epoch anew."
                 )
@@ -138,50 +153,67 @@ class Stream:
     def tables(
         self, saved: Checkpoint | None
     ) -> Generator[tuple[pa.Table, Checkpoint], None, None]:
-        """Each table, with the checkpoint that resumes after it."""
-        options = self.reader.options
-        delivered, lap, *place = saved or (0, 0, 0, 0, [])
-        planned = sample_count(list(self.spans)) if self.refills else None
-        while self.spans:
-            with closing(Report(options)) as report, closing(self._lap(report, *place)) as tables:
-                report.is_muted = lap > 0
+        """Each table, with the checkpoint that resumes after it.
+
+        Lap 0 reads the share. If it `refills`, lap 1 repeats rows of the share to make up for those
+        that were skipped, and where too few of them are readable, later laps draw on all shards.
+        """
+        delivered, lap, place = _parsed(saved) if saved else (0, 0, Place())
+        planned = sample_count(self.spans) if self.refills else 0
+        while self.spans and (lap == 0 or delivered < planned):
+            spans = self.spans if lap < 2 else self._share(0, 1)
+            report = Report(self.reader.options)
+            report.is_muted = lap > 0
+            is_barren = place == Place()
+            with closing(report), closing(self._lap(spans, place, report)) as tables:
                 for table, place in tables:
-                    if lap and planned is not None:
+                    if lap:
                         table = table.slice(0, planned - delivered)
-                    delivered += len(table)
                     if len(table):
-                        yield table, [delivered, lap, *place]
+                        delivered, is_barren = delivered + len(table), False
+                        yield table, [delivered, lap, *_flat(place)]
                     if lap and delivered == planned:
                         return
-            if planned is None or delivered in (0, planned):
+            if lap >= 2 and is_barren:
                 return
-            lap, place = lap + 1, [0, 0, []]
+            lap, place = lap + 1, Place()
 
     def _lap(
-        self, report: Report, window: int, rows: int, lanes: list[list[Any]]
-    ) -> Generator[tuple[pa.Table, list[Any]], None, None]:
+        self, spans: Sequence[Span], place: Place, report: Report
+    ) -> Generator[tuple[pa.Table, Place], None, None]:
         options, reader = self.reader.options, self.reader
-        cursors = [Cursor(span, Position(*rest) if rest else None) for span, *rest in lanes]
         if not options.shuffle:
-            batches = reader.batches(self.shards, self.spans, self.schema, report, *cursors)
+            batches = reader.batches(self.shards, spans, self.schema, report, *place.cursors)
             with closing(batches):
                 for batch in batches:
-                    yield batch.table, [0, 0, [_flat(batch.piece.cursor(batch.reach))]]
+                    yield batch.table, Place([batch.piece.cursor(batch.reach)])
             return
 
-        def open_lane(spans: Sequence[Span], cursor: Cursor) -> Generator[Batch, None, None]:
+        def open_lane(lane: Sequence[Span], cursor: Cursor) -> Generator[Batch, None, None]:
             lane_reader = reader.divided(len(windows.lanes))
-            return lane_reader.batches(self.shards, spans, self.schema, report, cursor)
+            return lane_reader.batches(self.shards, lane, self.schema, report, cursor)
 
         seeds = options.seed, self.epoch, options.rank, *(index for index, _ in self.cuts)
-        windows = Windows(list(self.spans), options.shuffle, seeds)
-        with closing(shuffled_tables(windows, window, cursors, rows, open_lane)) as tables:
-            for table, window, cursors, rows in tables:
-                yield table, [window, rows, list(map(_flat, cursors))]
+        windows = Windows(list(spans), options.shuffle, seeds)
+        yield from shuffled_tables(windows, place, open_lane)
 
 
-def _flat(cursor: Cursor) -> list[Any]:
-    return [cursor.span, *(cursor.position or ())]
+def _name(reader: Reader, url: str) -> str:
+    """What tells a shard from others without a request."""
+    if is_local(url):
+        return f"{url} {reader.storage.source(url).stat().size}"
+    # The revision changes with every edit of a dataset's card, and signatures expire.
+    return re.sub(r"^(hf://[^@]+)@[^/]+", r"\1", public_url(url))
+
+
+def _flat(place: Place) -> list[Any]:
+    return [[[span, *(position or ())] for span, position in place.cursors], *place[1:]]
+
+
+def _parsed(checkpoint: Checkpoint) -> tuple[int, int, Place]:
+    delivered, lap, lanes, *rest = checkpoint
+    cursors = [Cursor(span, Position(*position) if position else None) for span, *position in lanes]
+    return delivered, lap, Place(cursors, *rest)
 
 
 def _plain(value: object) -> object:
@@ -189,4 +221,4 @@ def _plain(value: object) -> object:
 
 
 def _digest(values: list[Any]) -> str:
-    return hashlib.sha256(repr(values).encode()).hexdigest()[:16]
+    return hashlib.sha256(json.dumps(values, default=int).encode()).hexdigest()[:16]
