@@ -312,8 +312,10 @@ class S3(Server):
     def upload(self):
         for path in filter(Path.is_file, self.folder.rglob("*")):
             key = quote(path.relative_to(self.folder).as_posix())
-            headers = {"Content-Type": "application/octet-stream"}
-            self._ask_moto("PUT", f"/{self.bucket}/{key}", headers, path.read_bytes())
+            # moto lets nobody overwrite an anonymous client's private object.
+            headers = {"Content-Type": "application/octet-stream", "x-amz-acl": "public-read-write"}
+            status, *_ = self._ask_moto("PUT", f"/{self.bucket}/{key}", headers, path.read_bytes())
+            assert status == 200
 
     def answer(self, request):
         headers = {name: value for name, value in request.headers.items() if name != "Range"}

@@ -6,7 +6,8 @@ from typing import Any
 import datasets
 
 from .._options import OPTION_NAMES, Options
-from .._storage.access import Access, Patience
+from .._storage.access import Access
+from .._storage.retries import Patience
 
 # What a dataset's card may set: a stranger describes their format, but does not steer our reading.
 FORMAT_OPTIONS = ("key_rule", "case_sensitive", "decoders")
@@ -20,7 +21,9 @@ class WebDatasetConfig(Options, datasets.BuilderConfig):
 
     def __post_init__(self) -> None:
         datasets.BuilderConfig.__post_init__(self)
-        self.validate()
+        # Only a card gives unresolved patterns. The builder checks what it takes from a card.
+        if not isinstance(self.data_files, datasets.data_files.DataFilesPatternsDict):
+            self.validate()
 
 
 def options_of(config: WebDatasetConfig) -> Options:
@@ -30,7 +33,7 @@ def options_of(config: WebDatasetConfig) -> Options:
 def access_with(token: str | bool | None, storage_options: dict[str, Any] | None) -> Access:
     config = datasets.config
     patience = Patience(
-        read_tries=config.STREAMING_READ_MAX_RETRIES,
+        read_retries=config.STREAMING_READ_MAX_RETRIES,
         read_pause=config.STREAMING_READ_RETRY_INTERVAL,
         open_tries=config.STREAMING_OPEN_MAX_RETRIES,
         open_pause=config.STREAMING_OPEN_RETRY_INTERVAL,

@@ -1,15 +1,20 @@
 """`load`: the builder without registration, for brace patterns and long lists of URLs."""
 
 import os
+import re
 from collections.abc import Mapping
+from functools import cache, partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import datasets
+from huggingface_hub.errors import HfHubHTTPError
 
 from .._storage.access import protocol_of
 from .._storage.patterns import expand_braces, is_literal
+from .._storage.retries import retried
 from .._storage.storage import Storage
 from .._threads import PARALLEL_REQUESTS, ordered_map
 from . import host
@@ -32,6 +37,8 @@ def load(data_files: Any, **kwargs: Any) -> Any:
     download_config.storage_options.update(kwargs.get("storage_options") or {})
     if kwargs.get("token") is not None:
         download_config.token = kwargs["token"]
+    # A stream sees only these two. It also writes the token into the dict, which is now a copy.
+    kwargs |= {"token": download_config.token, "storage_options": download_config.storage_options}
     base_path = Path(kwargs.get("data_dir") or "").expanduser().resolve().as_posix()
     resolved = host.DataFilesDict(
         (split, _resolve(patterns, base_path, download_config))
@@ -44,25 +51,43 @@ def load(data_files: Any, **kwargs: Any) -> Any:
 def _resolve(patterns: list[Any], base_path: str, download_config: Any) -> Any:
     storage = Storage(access_with(download_config.token, download_config.storage_options))
 
-    def is_single_url(pattern: str) -> bool:
-        """The Hub is left to `datasets`, which lists a folder there with one request."""
-        is_hub = pattern.startswith(f"{datasets.config.HF_ENDPOINT}/")
-        return (
-            protocol_of(pattern) in ("http", "https", "s3") and is_literal(pattern) and not is_hub
-        )
+    @cache
+    def hub_folder(folder: str) -> dict[str, dict[str, Any]]:
+        try:
+            return storage.listing(folder, refresh=True)
+        except (FileNotFoundError, HfHubHTTPError):
+            return {}  # Asking for the file itself tells whether it is missing or private.
 
     def identity(url: str) -> tuple[str]:
+        if protocol_of(url) == "hf":
+            folder, _, name = url.rpartition("/")
+            if blob := hub_folder(folder).get(name, {}).get("blob_id"):
+                return (blob,)
         size, tag = storage.source(url).stat()
         return (tag or str(size),)
 
+    def threads_for(url: str) -> int:
+        """0 for what `datasets` resolves. On the Hub, one listing serves a whole folder."""
+        threads = {"hf": 1} | dict.fromkeys(("http", "https", "s3"), PARALLEL_REQUESTS)
+        return threads.get(protocol_of(url), 0) if is_literal(url) and "::" not in url else 0
+
     files = host.DataFilesList([], [])
-    expanded = [url for pattern in patterns for url in expand_braces(pattern)]
-    for are_urls, group in groupby(expanded, is_single_url):
+    expanded = [_as_hub_url(url) for pattern in patterns for url in expand_braces(pattern)]
+    for threads, group in groupby(expanded, threads_for):
         urls = list(group)
-        if are_urls:
-            files = files + host.DataFilesList(
-                urls, list(ordered_map(identity, urls, PARALLEL_REQUESTS))
-            )
+        if threads:
+            found = host.DataFilesList(urls, list(ordered_map(identity, urls, threads)))
         else:
-            files = files + host.DataFilesList.from_patterns(urls, base_path, None, download_config)
+            look_up = partial(
+                host.DataFilesList.from_patterns, urls, base_path, None, download_config
+            )
+            found = retried(look_up, urls[0], storage.access.patience)
+        files = files + found
     return files
+
+
+def _as_hub_url(url: str) -> str:
+    """As `datasets` spells it, so that the Hub's cache and its listings serve it too."""
+    path = r"/(datasets/[^/]+/[^/]+)/resolve/([^/]+)/([^?]+)"
+    match = re.match(re.escape(datasets.config.HF_ENDPOINT) + path, url)
+    return f"hf://{match[1]}@{match[2]}/{unquote(match[3])}" if match else url

@@ -1,5 +1,6 @@
 """Downloads a remote shard for a cache build, with the recovery that streams have."""
 
+import threading
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -9,13 +10,18 @@ from .._storage.atomic import write_atomically
 from .._storage.source import Source
 
 
-def download(source: Source, path: Path, force: bool) -> None:
+def download(source: Source, path: Path, force: bool, abandoned: threading.Event) -> None:
     """A copy is reused while the host reports the size and tag that it was fetched under."""
-    identity, record = repr(tuple(source.stat())), path.with_name(f"{path.name}.identity")
+    stat, record = source.stat(), path.with_name(f"{path.name}.identity")
+    identity = repr(tuple(stat))
     with FileLock(f"{path}.lock"):
         with suppress(FileNotFoundError):
-            if not force and path.exists() and record.read_text() == identity:
+            if not force and any(stat) and path.exists() and record.read_text() == identity:
                 return
         with write_atomically(path) as file, closing(source.open()) as pieces:
-            file.writelines(pieces)
+            for piece in pieces:
+                if abandoned.is_set():
+                    raise InterruptedError
+                file.write(piece)
+            record.unlink(missing_ok=True)
         record.write_text(identity)

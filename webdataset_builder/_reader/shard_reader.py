@@ -8,14 +8,13 @@ from dataclasses import dataclass
 from itertools import islice
 
 from .._columns.selection import Selection
-from .._errors import DamagedShardError, ShardError, public_url
+from .._errors import DamagedShardError, TransferError
 from .._storage.local import LocalFile
 from .._storage.remote import Download, RemoteFile
 from .._storage.source import Pieces, Source
 from .._storage.storage import Storage
-from .._tar.index_formats import REINDEX
 from .index import Index
-from .indexed import IndexMismatch, indexed_parts
+from .indexed import indexed_parts
 from .indexes import Indexes
 from .part import Part, Position, Shard
 from .report import Report
@@ -53,12 +52,6 @@ class ShardReader:
     ) -> Generator[Part, None, None]:
         """The parts from `start` on. Parts may hold samples before `start`, and from `stop` on."""
         index = self.indexes.get(shard, source) if start.offset is None else None
-        if self.selection.options.media == "reference" and (not index or index.listing.compressed):
-            raise ShardError(
-                "a compressed shard has no places for media='reference' to point at",
-                "Decompress it, for example with `webdataset-builder convert`, or pass "
-                "media='embed'",
-            )
         number = start.sample
         try:
             if index and not index.listing.compressed:
@@ -73,25 +66,12 @@ class ShardReader:
                     yield part
         except NeedsRandomAccess:
             yield from self._spooled(source, number, stop)
-        except IndexMismatch:
-            assert index
-            yield from self._indexed(source, self._explained(shard, source, index), number, stop)
 
     def _indexed(
         self, source: Source, index: Index, start: int, stop: int
     ) -> Generator[Part, None, None]:
         settings = self.selection, self.required, self.part_size, self.report
         return indexed_parts(source, index, range(start, stop), *settings)
-
-    def _explained(self, shard: Shard, source: Source, index: Index) -> Index:
-        """An index that disagrees with its shard is at fault, unless the shard is damaged."""
-        fresh = self.indexes.rescan(source)
-        known = fresh.samples.members.offset
-        listed = index.samples.members.offset[: len(known)]
-        if fresh.damage and len(listed) == len(known) and (listed == known).all():
-            return fresh
-        path = public_url(shard.sidecar or str(self.indexes.kept_path(source)))
-        raise ShardError(f"its index {path!r} is stale or wrong: the headers disagree", REINDEX)
 
     def _sequential(
         self, source: Source, start: Position, upcoming: Sequence[Shard]
@@ -107,7 +87,17 @@ class ShardReader:
                 stream.on_progress = lambda: self._open_ahead(source, pieces.position, upcoming)
             first = start.sample if offset else 0
             settings = self.selection, self.required, self.part_size, self.report
-            yield from sequential_parts(source.url, stream, first, *settings)
+            try:
+                yield from sequential_parts(source.url, stream, first, *settings)
+            except DamagedShardError as error:
+                if isinstance(pieces, Download) and pieces.has_unproven_end:
+                    raise TransferError(
+                        f"{error.cause}; the host states no length, so the connection may have "
+                        "dropped there",
+                        "Serve the shard with a Content-Length, or check a local copy of it",
+                        offset=error.offset,
+                    ) from None
+                raise
 
     def _open_ahead(self, source: Source, position: int, upcoming: Sequence[Shard]) -> None:
         size = source.stat().size or LEAD

@@ -8,18 +8,12 @@ import fsspec
 from fsspec.utils import tokenize
 
 from .._errors import ShardError
+from .retries import Patience
+from .transport import KEEP_ALIVE, idle_timeout
 
-
-@dataclass(frozen=True)
-class Patience:
-    """How often to try without progress, and the longest pauses between tries, in seconds."""
-
-    read_tries: int = 20
-    read_pause: float = 5
-    open_tries: int = 20
-    open_pause: float = 5
-    unavailable_pause: float = 20
-    rate_limit_pause: float = 60
+# Never emptied. A forked child shares its parent's sockets and poller, so by letting go of the
+# parent's sessions it would cut the parent's connections.
+_sessions: dict[tuple[int, str, str], Any] = {}
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +21,7 @@ class Access:
     token: str | bool | None = field(default=None, repr=False)
     storage_options: dict[str, Any] = field(default_factory=dict, repr=False)
     hub_endpoint: str | None = None
-    patience: Patience = Patience()
+    patience: Patience = field(default_factory=Patience)
 
     def options_for(self, protocol: str) -> dict[str, Any]:
         """`storage_options` are nested under their protocol, or flat: `datasets` takes both."""
@@ -36,32 +30,38 @@ class Access:
         options: dict[str, Any] = self.storage_options.get(protocol, flat)
         if protocol == "hf":
             return {"endpoint": self.hub_endpoint, "token": self.token, **options}
+        if protocol in ("s3", "s3a"):
+            config = {
+                # A paused download keeps its connection, so waiting for one could last forever.
+                "max_pool_connections": 1 << 16,
+                "connector_args": {"keepalive_timeout": KEEP_ALIVE},
+                "read_timeout": idle_timeout(),
+                "retries": {"max_attempts": 0},  # Ours honour Retry-After.
+            }
+            return options | {"config_kwargs": config | (options.get("config_kwargs") or {})}
         return options
 
     def file_system(self, url: str) -> tuple[Any, str]:
         """The file system of any URL, and the path within it."""
         protocols = [protocol_of(hop) for hop in url.split("::")]
         try:
-            return fsspec.core.url_to_fs(url, **{p: self.options_for(p) for p in protocols})  # type: ignore[no-any-return]
+            options = {protocol: self.options_for(protocol) for protocol in protocols}
+            fs, path = fsspec.core.url_to_fs(url, **options)
         except ImportError as error:
             if "s3" not in protocols:
                 raise
             remedy = "Install the `s3` extra of webdataset-builder"
             raise ShardError("s3:// needs s3fs", remedy, shard=url) from error
+        return kept(fs), path
 
 
 def protocol_of(url: str) -> str:
     return url.partition("://")[0] if "://" in url else "file"
 
 
-# Never emptied: a forked child that let go of its parent's sessions would close their sockets.
-_http_file_systems: dict[tuple[int, str], Any] = {}
-
-
-def http_file_system(options: dict[str, Any]) -> Any:
-    key = os.getpid(), tokenize(options)
-    if key not in _http_file_systems:
-        client = {"trust_env": True, **options.get("client_kwargs", {})}
-        created = fsspec.filesystem("http", **{**options, "client_kwargs": client})
-        _http_file_systems.setdefault(key, created)
-    return _http_file_systems[key]
+def kept(fs: Any) -> Any:
+    """This process's one session with the settings of `fs`. fsspec would make one per thread."""
+    if not fs.async_impl:
+        return fs
+    key = os.getpid(), type(fs).__name__, tokenize(*fs.storage_args, **fs.storage_options)
+    return _sessions.setdefault(key, fs)

@@ -1,7 +1,5 @@
 """Remote files: downloads that resume at the exact byte, over any transport."""
 
-import random
-import time
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
@@ -9,18 +7,14 @@ from itertools import islice
 
 import numpy as np
 
-from .._errors import ShardError, TransferError, logger, public_url
+from .._errors import ShardError
 from .._tar.spans import Bytes
-from .access import Patience
+from .retries import Patience, Retries
 from .source import Range, Stat, changed
 from .transport import Reply, Request, Response, Transient, Transport
 
 READ_AHEAD = 8 << 20
 PARALLEL_RANGES = 16
-FIRST_PAUSE = 0.05
-
-# Its own generator: a retry must not disturb the random numbers of a seeded training run.
-_jitter = random.SystemRandom()
 
 
 class RemoteFile:
@@ -82,11 +76,12 @@ class Download:
         self, file: RemoteFile, start: int, stop: int | None, read_ahead: int = READ_AHEAD
     ) -> None:
         self.position = start
-        self._file = file
+        self.has_unproven_end = False
+        """True once it has ended where the connection may just as well have dropped."""
+        self.file = file
         self._request = Request(start, stop, 0, read_ahead)
         self._response: Response = file.transport(self._request)
-        self._failures = 0
-        self._connected = False
+        self._retries = Retries(file.url, file.patience)
         self._doubtful_end: int | None = None
 
     def __iter__(self) -> Iterator[bytes]:
@@ -96,11 +91,12 @@ class Download:
                 return
             except Transient as failure:
                 self._response.close()
-                self._pause(failure)
+                self._retries.wait(failure, self.position)
             except ShardError as error:
-                raise error.in_shard(self._file.url) from None
-            self._request = self._request._replace(start=self.position, failures=self._failures)
-            self._response = self._file.transport(self._request)
+                raise error.in_shard(self.file.url) from None
+            failures = self._retries.failures
+            self._request = self._request._replace(start=self.position, failures=failures)
+            self._response = self.file.transport(self._request)
 
     def close(self) -> None:
         self._response.close()
@@ -108,11 +104,11 @@ class Download:
     def _receive(self) -> Iterator[bytes]:
         reply = next(self._response)
         assert isinstance(reply, Reply)
-        self._connected = True
-        self._file.note(reply, self._request)
+        self._retries.is_open = True
+        self.file.note(reply, self._request)
         if reply.start > self.position:
             raise Transient("the host sent a later range than was asked for")
-        limits = [end for end in (self._request.stop, self._file.stat().size) if end is not None]
+        limits = [end for end in (self._request.stop, self.file.stat().size) if end is not None]
         stop, at = min(limits, default=1 << 63), reply.start
         while self.position < stop:
             try:
@@ -125,37 +121,17 @@ class Download:
             at += len(piece)
             if fresh:
                 self.position += len(fresh)
-                self._failures = 0
+                self._retries.failures = 0
                 yield fresh
 
     def _check_end(self, reply: Reply, at: int) -> None:
         """Where nothing marks the end of the file, it takes two responses that end alike."""
-        if self._file.stat().size is None and at == self.position:
+        if self.file.stat().size is None and at == self.position:
             if reply.framed or self._doubtful_end == at:
+                self.has_unproven_end = not reply.framed
                 return
             self._doubtful_end = at
         raise Transient("the connection closed early")
-
-    def _pause(self, failure: Transient) -> None:
-        patience = self._file.patience
-        tries = patience.read_tries if self._connected else patience.open_tries
-        self._failures += 1
-        if self._failures >= max(tries, 1) + self._connected:
-            raise TransferError(
-                f"the transfer failed {self._failures} times in a row, last with: {failure}",
-                "Check the connection, or raise `datasets.config.STREAMING_READ_MAX_RETRIES`",
-                offset=self.position,
-            ).in_shard(self._file.url) from None
-        longest = {429: patience.rate_limit_pause, 504: patience.unavailable_pause}.get(
-            failure.status, patience.read_pause if self._connected else patience.open_pause
-        )
-        # A connection that dropped after making progress is worth an immediate try.
-        steps = (1 << min(self._failures - 1, 20)) - (not failure.status)
-        pause = max(failure.pause or 0, min(longest, FIRST_PAUSE * steps * _jitter.uniform(1, 1.5)))
-        log = logger.warning if pause >= 1 else logger.info
-        url = public_url(self._file.url)
-        log("%r at byte %d: %s; trying again in %.1f s", url, self.position, failure, pause)
-        time.sleep(pause)
 
 
 def _join_ascending(runs: deque[list[Range]], downloads: deque[Download]) -> None:

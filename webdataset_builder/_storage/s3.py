@@ -5,12 +5,10 @@ from typing import Any
 
 import aiohttp
 
-from .._errors import AccessError
+from .._errors import AccessError, TransferError
 from .access import Access
-from .pump import Pump
+from .pump import Pump, body_of
 from .transport import Reply, Request, Transient, http_reply, range_header
-
-PIECE = 1 << 20
 
 
 class S3Transport:
@@ -34,7 +32,7 @@ async def _receive(fs: Any, path: str, request: Request) -> AsyncGenerator[Reply
         answer = await client.get_object(**{name: v for name, v in arguments.items() if v})
         try:
             yield _reply(answer, request)
-            while piece := await answer["Body"].read(PIECE):
+            async for piece in body_of(answer["Body"].raw_stream.content):
                 yield piece
         finally:
             answer["Body"].close()
@@ -43,6 +41,8 @@ async def _receive(fs: Any, path: str, request: Request) -> AsyncGenerator[Reply
     except exceptions.NoCredentialsError:
         remedy = "Pass them, or {'anon': True}, in `storage_options`"
         raise AccessError("no AWS credentials were found", remedy) from None
+    except (exceptions.ParamValidationError, exceptions.ProfileNotFound) as error:
+        raise TransferError(str(error), "Check the address and `storage_options`") from None
     except (exceptions.BotoCoreError, aiohttp.ClientError, TimeoutError) as error:
         raise Transient(type(error).__name__) from None
 

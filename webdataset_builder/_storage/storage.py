@@ -7,6 +7,7 @@ from .access import Access, protocol_of
 from .generic import GenericTransport
 from .local import LocalFile
 from .remote import RemoteFile
+from .retries import retried
 from .source import Source
 from .transport import Transport
 
@@ -35,10 +36,15 @@ class Storage:
         try:
             if is_local(folder):
                 return set(os.listdir(folder.removeprefix("file://") or "."))
-            fs, path = self.access.file_system(folder)
-            return {name.rpartition("/")[2] for name in fs.ls(path, detail=False)}
+            return set(self.listing(folder))
         except (OSError, NotImplementedError):
             return None
+
+    def listing(self, folder: str, **options: Any) -> dict[str, dict[str, Any]]:
+        """What fsspec knows of each name in a remote folder."""
+        fs, path = self.access.file_system(folder)
+        entries = retried(lambda: fs.ls(path, detail=True, **options), folder, self.access.patience)
+        return {entry["name"].rstrip("/").rpartition("/")[2]: entry for entry in entries}
 
     def _transport(self, url: str) -> Transport:
         # aiohttp and huggingface_hub are slow to import, and local shards need neither.

@@ -9,6 +9,8 @@ from typing import NamedTuple, Protocol
 from .._errors import AccessError, MissingShardError, TransferError
 
 LONGEST_DEMANDED_PAUSE = 900
+# Seconds that an unused connection stays open: enough to serve the next request of a busy reader.
+KEEP_ALIVE = 1
 
 
 class Request(NamedTuple):
@@ -69,22 +71,39 @@ def http_reply(status: int, headers: Mapping[str, str], request: Request) -> Rep
     if status in (401, 403):
         remedy = "Pass `token` (or run `hf auth login`) for the Hub, `storage_options` elsewhere"
         raise AccessError(f"{reason}: access is denied", remedy)
-    if status in (408, 425, 429) or (status >= 500 and status != 501):
+    if _is_transient(status):
         raise Transient(reason, status, _demanded_pause(status, headers))
     raise TransferError(reason, "Check the address and `storage_options`")
 
 
-def idle_timeout(request: Request) -> float:
+def transient_cause(error: Exception) -> Transient | None:
+    """Reads an error of the Hub's client, or of fsspec's. None if another try cannot cure it."""
+    response = getattr(error, "response", None)
+    if status := getattr(response, "status_code", None):
+        pause = _demanded_pause(status, getattr(response, "headers", {}))
+        reason = f"the host answered HTTP {status}"
+        return Transient(reason, status, pause) if _is_transient(status) else None
+    # By name, because the Hub's client has moved from one HTTP library to another.
+    names = {kind.__name__ for kind in type(error).__mro__}
+    is_lost = names & {"TransportError", "ClientConnectionError", "ConnectionResetError"}
+    return Transient(type(error).__name__) if is_lost else None
+
+
+def idle_timeout(failures: int = 0) -> float:
     """Seconds of silence that end a try: short at first, and never above the Hub client's."""
     from huggingface_hub import constants
 
-    return float(min(constants.HF_HUB_DOWNLOAD_TIMEOUT, 10 << min(request.failures, 10)))
+    return float(min(constants.HF_HUB_DOWNLOAD_TIMEOUT, 10 << min(failures, 10)))
 
 
 def range_header(request: Request) -> str | None:
     if request.stop is not None:
         return f"bytes={request.start}-{max(request.start, request.stop - 1)}"
     return f"bytes={request.start}-" if request.start else None
+
+
+def _is_transient(status: int) -> bool:
+    return status in (408, 425, 429) or (status >= 500 and status != 501)
 
 
 def _demanded_pause(status: int, headers: Mapping[str, str]) -> float | None:

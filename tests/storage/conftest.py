@@ -1,0 +1,81 @@
+import shutil
+
+import datasets
+import pytest
+from huggingface_hub import constants
+
+from tests.servers import serve, serve_hub, serve_s3
+from tests.support import ours
+from webdataset_builder._storage import retries
+
+
+class Remote:
+    """One kind of host. `server` is the one that sends the shards' bytes."""
+
+    def __init__(self, front):
+        self.front, self.server = front, getattr(front, "cdn", front)
+        self.options = {"storage_options": getattr(front, "storage_options", None)}
+
+    def put(self, *shards):
+        """Gives the shards' URLs."""
+        names = [f"org/repo/{number:03d}.tar" for number in range(len(shards))]
+        (self.front.folder / "org/repo").mkdir(parents=True, exist_ok=True)
+        for name, data in zip(names, shards, strict=True):
+            (self.front.folder / name).write_bytes(data)
+        if hasattr(self.front, "upload"):
+            self.front.upload()
+        return list(map(self.front.url, names))
+
+    def load(self, urls, **options):
+        return ours(urls, **{"streaming": True, **self.options, **options})
+
+
+@pytest.fixture(scope="package")
+def s3_server(tmp_path_factory):
+    """Shared, because each new S3 client takes a while to build."""
+    with serve_s3(tmp_path_factory.mktemp("bucket")) as server:
+        yield server
+
+
+@pytest.fixture
+def s3(s3_server):
+    shutil.rmtree(s3_server.folder / "org", ignore_errors=True)
+    s3_server.script()
+    s3_server.forget()
+    return Remote(s3_server)
+
+
+@pytest.fixture
+def http(tmp_path):
+    with serve(tmp_path) as server:
+        yield Remote(server)
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with serve_hub(tmp_path) as server:
+        yield Remote(server)
+
+
+@pytest.fixture(params=["http", "hub", "s3"])
+def remote(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """The pauses between tries, which are recorded and not made."""
+    recorded = []
+    monkeypatch.setattr(retries, "sleep", recorded.append)
+    return recorded
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 0.3)
+
+
+@pytest.fixture
+def few_tries(monkeypatch, pauses):
+    monkeypatch.setattr(datasets.config, "STREAMING_READ_MAX_RETRIES", 2)
+    monkeypatch.setattr(datasets.config, "STREAMING_OPEN_MAX_RETRIES", 4)

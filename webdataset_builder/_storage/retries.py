@@ -1,0 +1,75 @@
+"""When to try again, and when to give up."""
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from time import sleep
+from typing import TypeVar
+
+from .._errors import TransferError, logger, public_url
+from .transport import Transient, transient_cause
+
+T = TypeVar("T")
+
+FIRST_PAUSE = 0.05
+
+# Its own generator: a retry must not disturb the random numbers of a seeded training run.
+_jitter = random.SystemRandom()
+
+
+@dataclass(frozen=True)
+class Patience:
+    """How often to try without progress, and the longest pauses between tries, in seconds."""
+
+    read_retries: int = 20
+    read_pause: float = 5
+    open_tries: int = 20
+    open_pause: float = 5
+    unavailable_pause: float = 20
+    rate_limit_pause: float = 60
+
+
+@dataclass
+class Retries:
+    """The budget of one transfer."""
+
+    url: str
+    patience: Patience
+    failures: int = 0
+    """Since the last progress."""
+    is_open: bool = False
+    """Whether the host has answered with the file yet."""
+
+    def wait(self, failure: Transient, offset: int = 0) -> None:
+        """Until the next try is due. Raises if there is to be none."""
+        patience = self.patience
+        self.failures += 1
+        if self.failures > (patience.read_retries if self.is_open else patience.open_tries - 1):
+            setting = f"STREAMING_{'READ' if self.is_open else 'OPEN'}_MAX_RETRIES"
+            raise TransferError(
+                f"the transfer failed {self.failures} times in a row, last with: {failure}",
+                f"Check the connection, or raise `datasets.config.{setting}`",
+                offset=offset,
+            ).in_shard(self.url) from None
+        longest = {429: patience.rate_limit_pause, 504: patience.unavailable_pause}.get(
+            failure.status, patience.read_pause if self.is_open else patience.open_pause
+        )
+        # A connection that dropped after making progress is worth an immediate try.
+        steps = (1 << min(self.failures - 1, 20)) - (not failure.status)
+        pause = max(failure.pause or 0, min(longest, FIRST_PAUSE * steps * _jitter.uniform(1, 1.5)))
+        log = logger.warning if pause >= 1 else logger.info
+        url = public_url(self.url)
+        log("%r at byte %d: %s; trying again in %.1f s", url, offset, failure, pause)
+        sleep(pause)
+
+
+def retried(look_up: Callable[[], T], url: str, patience: Patience) -> T:
+    """For listings, which other libraries send."""
+    retries = Retries(url, patience)
+    while True:
+        try:
+            return look_up()
+        except Exception as error:
+            if not (failure := transient_cause(error)):
+                raise
+            retries.wait(failure)
