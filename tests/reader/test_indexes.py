@@ -164,6 +164,16 @@ def test_a_wrong_index_is_refused_where_no_data_is_read(tmp_path, shard, options
         list(ours(shard, streaming="columns" in options, **options))
 
 
+def test_an_omitted_member_is_noticed_where_its_sample_would_be_skipped(tmp_path, shard):
+    fields = {"bin": bytes(300_000), "cls": b"1", "raw": bytes(300_000)}
+    members = [(f"{n}.{field}", data) for n in range(5) for field, data in fields.items()]
+    lines = entries_of(write_tar(tmp_path / "a.tar", members))
+    del lines[2][1]
+    write_index(tmp_path / "a.tar", samples=lines)
+    with pytest.raises(ShardError, match="stale or wrong"):
+        stream(shard, columns=["cls"], missing="skip")
+
+
 def test_a_malformed_sidecar_is_named(tmp_path, shard):
     indexed_tar(tmp_path / "a.tar", TWELVE)
     (tmp_path / "a.idx").write_bytes((tmp_path / "a.idx").read_bytes()[:200])

@@ -113,13 +113,7 @@ class _Reading:
         self, source: Source, index: Index, samples: Samples, cuts: list[slice]
     ) -> list[Ranges]:
         if index.stored and not source.is_local:
-            header_size = int((index.by_offset.offset - index.ends[:-1]).min(initial=3 * BLOCK))
-            return [
-                checked_ranges(
-                    index, samples[c], self.selection, c.stop == len(samples), header_size
-                )
-                for c in cuts
-            ]
+            return checked_ranges(index, samples, cuts, self.selection)
         nearby = NEARBY
         if source.is_local and not index.is_in_order:
             # One map serves members that lie all over the file. Plain reads must be sparing.

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._columns.selection import Selection
+from .._tar.members import BLOCK
 from .._tar.samples import Samples
 from .._tar.spans import Ints
 from .index import Index
@@ -49,28 +50,35 @@ def data_ranges(index: Index, samples: Samples, selection: Selection, nearby: in
 
 
 def checked_ranges(
-    index: Index, samples: Samples, selection: Selection, is_last: bool, header_size: int
-) -> Ranges:
-    """For a remote shard: the data, and each header that comes for free or is in doubt.
-
-    More room than `header_size` before a member may hide another, which the index omits.
-    """
+    index: Index, samples: Samples, cuts: list[slice], selection: Selection
+) -> list[Ranges]:
+    """For each cut of a remote shard: the data, and each header that is free or in doubt."""
     offset, ends = index.by_offset.offset, index.ends
     rows = offset.searchsorted(samples.members.offset)
-    needed = selection.needs_bytes(samples)
-    wanted = (
-        needed | np.array(list(map(selection.is_referenced, samples.fields)), bool)[samples.field]
-    )
-    wanted |= (rows == 0) | np.isin(rows - 1, rows[needed])
+    is_needed, is_checked = np.zeros((2, len(offset)), bool)
+    is_needed[rows] = selection.needs_bytes(samples)
+    is_checked[rows] = np.array([*map(selection.is_referenced, samples.fields)])[samples.field]
+    is_checked |= is_needed | np.roll(is_needed, 1)
+    is_checked[:1] = is_checked[-1:] = True
     if not index.listing.named:
-        wanted[samples.bounds[:-1]] = True  # Only its header knows a sample's key.
-    around = np.append(rows, rows[rows + 1 < len(offset)] + 1)
-    chosen = np.union1d(rows[wanted], around[offset[around] - ends[around] > header_size])
-    starts = ends[chosen]
-    stops = np.where(np.isin(chosen, rows[needed]), ends[chosen + 1], offset[chosen])
-    if is_last:
-        starts, stops = np.append(starts, ends[-1]), np.append(stops, ends[-1] + TAIL)
-    return _merged(starts, stops, NEARBY)
+        is_checked[rows[samples.bounds[:-1]]] = True  # Only its header knows a sample's key.
+    # More than the usual room before a member may hide another, which the index omits.
+    room = offset - ends[:-1]
+    is_doubtful = room > room.min(initial=3 * BLOCK)
+
+    def ranges(cut: slice) -> Ranges:
+        own = rows[slice(*samples.bounds[[cut.start, cut.stop]])]
+        around = np.append(own, own[own + 1 < len(offset)] + 1)
+        if not cut.start:  # A sample may be left out only because its member was omitted.
+            around = np.append(around, np.delete(np.arange(len(offset)), rows))
+        chosen = np.union1d(own[is_checked[own]], around[is_doubtful[around]])
+        starts = ends[chosen]
+        stops = np.where(is_needed[chosen] & np.isin(chosen, own), ends[chosen + 1], offset[chosen])
+        if cut.stop == len(samples):
+            starts, stops = np.append(starts, ends[-1]), np.append(stops, ends[-1] + TAIL)
+        return _merged(starts, stops, NEARBY)
+
+    return list(map(ranges, cuts))
 
 
 def _merged(starts: Ints, stops: Ints, nearby: int) -> Ranges:

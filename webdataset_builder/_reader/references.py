@@ -17,7 +17,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from fsspec import AbstractFileSystem
 
-from .._errors import ShardError, public_url
+from .._errors import SampleError, ShardError, public_url
+from .._options import LARGEST_MEMBER
 from .._storage.access import Access
 from .._storage.local import LocalFile
 from .._storage.source import Source, SpanFile
@@ -25,6 +26,7 @@ from .._storage.storage import Storage, is_local
 from .._tar.header import checked_size, header_name
 from .._tar.members import BLOCK, Members, names_text
 from .._tar.spans import Bytes
+from .._threads import PARALLEL_REQUESTS, ordered_map
 
 SCHEME = "wdsref://"
 FILE_BUFFER = 1 << 20
@@ -47,6 +49,20 @@ def references_to(source: Source, members: Members) -> pa.StringArray:
     return pc.binary_join_element_wise(f"{SCHEME}v1/", offsets, "+", sizes, marks, shard, names, "")
 
 
+def embedded(media: pa.StructArray) -> pa.StructArray:
+    """Media values with the bytes and the name of the member in place of each reference."""
+    if not pc.starts_with(media.field("path"), SCHEME).true_count:
+        return media
+
+    def embed(value: dict[str, Any] | None) -> dict[str, Any] | None:
+        if not value or value["bytes"] is not None or not (value["path"] or "").startswith(SCHEME):
+            return value
+        reference = Reference.parse(value["path"])
+        return {"bytes": reference.read(), "path": reference.member}
+
+    return pa.array(list(ordered_map(embed, media.to_pylist(), PARALLEL_REQUESTS // 2)), media.type)
+
+
 class Reference(NamedTuple):
     shard: str
     member: str
@@ -64,6 +80,14 @@ class Reference(NamedTuple):
         return Reference(unquote(shard), unquote(member), int(offset), int(size), stamp, bool(link))
 
     def read(self) -> bytes:
+        if self.size > LARGEST_MEMBER:
+            raise SampleError(
+                f"the member has {self.size} bytes, too many to embed or to read whole",
+                "Leave its row out, or open its path with `fsspec.open`",
+                shard=self.shard,
+                member=self.member,
+                offset=self.offset,
+            )
         return self._checked(self._shard_file(), self.size)[BLOCK:].tobytes()
 
     def open(self) -> IO[bytes]:
