@@ -236,9 +236,9 @@ def test_an_unsorted_shard_regroups(tmp_path, shard, small_parts, order, mmap):
     assert sorted(values(dataset), key=lambda row: row["cls"]) == expected
 
 
-def test_an_unsorted_local_shard_regroups_despite_an_index_without_names(tmp_path):
-    path = indexed_tar(tmp_path / "a.tar", sorted(TWELVE, key=lambda m: m[0][-3:]), "v1.1")
-    assert stream(path) == stream(write_tar(tmp_path / "sorted.tar", TWELVE))
+def test_an_unsorted_shard_regroups_despite_an_index_without_names(tmp_path, shard):
+    indexed_tar(tmp_path / "a.tar", sorted(TWELVE, key=lambda m: m[0][-3:]), "v1.1")
+    assert stream(shard) == stream(write_tar(tmp_path / "sorted.tar", TWELVE))
 
 
 def test_a_remote_shard_in_wild_disorder_is_fetched_once(tmp_path, server, small_parts):

@@ -177,7 +177,10 @@ def _can_check_in_parts(source: Source, index: Index) -> bool:
         return False
     if source.is_local:
         return index.is_in_order and index.listing.named
-    return bool((gaps < LARGEST_GAP).all())
+    # Without names, disorder shows only as samples of several kinds that are mostly one member.
+    samples = index.samples
+    seems_unsorted = len(samples.fields) > 1 and 2 * len(samples.members) < 3 * len(samples)
+    return bool((gaps < LARGEST_GAP).all()) and (index.listing.named or not seems_unsorted)
 
 
 def _reader_of(piece: Bytes, offset: int) -> Callable[[int, int], Bytes]:
