@@ -134,7 +134,9 @@ def main():
     # Files among the arguments are findings to replay, and libFuzzer takes no folder with them.
     is_replay = any(Path(argument).is_file() for argument in sys.argv[2:])
     folders = [] if is_replay else [f"-artifact_prefix={corpus}/", str(corpus)]
-    atheris.Setup([sys.argv[0], "-timeout=20", *sys.argv[2:], *folders], fuzz)
+    # Under instrumentation, and only there, each run of the bulk parser keeps about 5 kB.
+    limits = ["-timeout=20", "-rss_limit_mb=8192"]
+    atheris.Setup([sys.argv[0], *limits, *sys.argv[2:], *folders], fuzz)
     atheris.Fuzz()
 
 

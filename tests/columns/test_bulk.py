@@ -67,7 +67,8 @@ def test_json(values, indent, sees_all):
 
 
 ODD_VALUES = """1 -0 -0.0 1.0 1e2 1E400 1e-400 01 +1 1. .5 0x1 9007199254740993 9223372036854775808
-    0.1234567890123456789 NaN -NaN Inf Infinity true null "1" "true" "2020-01-01" "\\ud83d" "\\ude00"
+    0.1234567890123456789 NaN -NaN Inf Infinity true null "1" "true" "2020-01-01" "\\ud83d"
+    "\\ude00"
     "\\ud83d\\ude00" "\\u0000" "\t" "\\x" [] [null] [null,1] [[]] [[null],null] [1,] {} {"b":1}
     {"b":null} {"c":1} [{}] [null,{"b":null}] 1,"a":2 null,"a":2 1,"a":null 1}{"a":2 1}\0{ 1}null{
     1}, 1/**/"""

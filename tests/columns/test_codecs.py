@@ -69,6 +69,7 @@ def test_every_codec(mode):
         "ten tb": (tenbin * 2, [[1, 2**32 - 1]] * 2),
         "h5 raw bin pkl pyd pickle": (pickle.dumps(1), pickle.dumps(1)),
         "txt.gz txt.gzip": (gzip.compress(b"a") + gzip.compress(b"b"), "ab"),
+        "empty.txt.gz": (b"", ""),
         "cls.bz2": (bz2.compress(b"1"), 1),
         "json.xz": (lzma.compress(b"[1]", preset=0), [1]),
         "bin.zst gz": (zstd.compress(b"x"), b"x"),

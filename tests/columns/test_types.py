@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests.columns.values import comparable, json_values
 from tests.support import ours, write_tar
-from webdataset_builder._columns.types import accepts, join, type_of
+from webdataset_builder._columns.types import JSON, accepts, join, type_of
 from webdataset_builder._reader.inference import has_drifted
 
 
@@ -21,6 +21,15 @@ def test_types_form_a_lattice(first, second, third):
     assert joined == join(a, join(c, b)) == type_of([first, second, third])
     assert all(accepts(joined, type_) for type_ in (a, b, c))
     assert has_drifted({"x": a}, {"x": joined}) >= has_drifted({"x": a}, {"x": join(a, b)})
+
+
+def test_objects_with_too_many_keys_in_all_stay_json():
+    def grid(rows):
+        return {f"row {row}": {f"column {n}": n for n in range(64)} for row in rows}
+
+    assert isinstance(type_of([grid(range(64))]), dict)
+    assert type_of([grid(range(65))]) == JSON
+    assert join(type_of([grid(range(64))]), type_of([grid([64])])) == JSON
 
 
 def nested(depth, wrap):

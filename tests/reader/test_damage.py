@@ -146,6 +146,7 @@ BAD_MEMBERS = {
     "not utf-8": [("bad.txt", b"caf\xe9")],
     "empty label": [("bad.cls", b"\n")],
     "twice": [("bad.txt", b"a"), ("bad.txt", b"b")],
+    "two cbor values": [("bad.cbor", b"\1\2")],
     "cut npy": [("bad.npy", b"\x93NUMPY\x01\x00")],
     "cut gzip": [("bad.txt.gz", gzip.compress(b"text")[:-9])],
     "not gzip": [("bad.txt.gz", b"text")],

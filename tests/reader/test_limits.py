@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import ours, tar_bytes, text_members
+from tests.support import ours, tar_bytes, text_members, write_tar
 from webdataset_builder import WebDatasetError
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's resource limits")
@@ -73,3 +73,28 @@ def test_refused_within_the_caps(tmp_path, make, message):
     process.start()
     process.join()
     assert process.exitcode == 0
+
+
+def test_a_member_over_2_gb_names_the_option_that_loads_it(tmp_path, streaming):
+    with open(tmp_path / "a.tar", "wb") as file:
+        file.write(claim(3 << 30))
+        file.seek(512 + (3 << 30))
+        file.write(tar_bytes({"b.bin": b"b"}))
+    url = str(tmp_path / "a.tar")
+    with pytest.raises(WebDatasetError, match=r"a\.bin.*media='reference'"):
+        list(ours(url, streaming=streaming))
+    assert [row["bin"] for row in ours(url, streaming=streaming, on_error="skip")] == [b"b"]
+
+
+@pytest.mark.parametrize("kind", ["links", "compressed"])
+def test_tables_are_cut_by_bytes(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr("webdataset_builder._reader.inflate.LARGEST_PART", 50_000)
+    payload, field = bytes(20_000), "bin" if kind == "links" else "bin.gz"
+    members = [(f"{n}.{field}", gzip.compress(payload)) for n in range(30)]
+    if kind == "links":
+        members = [("0.bin", payload), *(tarfile.TarInfo(f"{n}.bin") for n in range(1, 30))]
+        for link in members[1:]:
+            link.type, link.linkname = tarfile.LNKTYPE, "0.bin"
+    column = ours(write_tar(tmp_path / "a.tar", members)).data.column(field)
+    assert column.to_pylist() == [payload] * 30
+    assert max(map(len, column.chunks)) <= 3

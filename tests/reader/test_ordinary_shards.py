@@ -130,7 +130,8 @@ def test_a_member_name_that_starts_like_compressed_data(route):
 
 
 def test_joined_tars(route):
-    shard = b"".join(tar_bytes(text_members(60, start)) for start in (0, 60, 120))
+    first, *others = (tar_bytes(text_members(60, start)) for start in (0, 60, 120))
+    shard = b"".join([first[: 180 * 2048 + 1024], *others])  # Not all writers pad to a record.
     with warnings.catch_warnings(action="error", category=UserWarning):
         assert route.rows(shard) == text_rows(180)
 

@@ -1,5 +1,6 @@
 """What each suffix means: how a member's bytes become a value."""
 
+import io
 import json
 import re
 import sys
@@ -87,7 +88,11 @@ def _cbor(data: memoryview) -> Any:
         raise ValueError("shared values are not supported")
 
     # A few bytes of references to shared values can stand for billions of items.
-    return cbor2.loads(data, semantic_decoders={29: refuse})
+    file = io.BytesIO(data)
+    value = cbor2.load(file, semantic_decoders={29: refuse})
+    if file.tell() < len(data):
+        raise ValueError("more data follows its value")
+    return value
 
 
 def _plain(value: Any, depth: int = 0) -> Any:

@@ -16,6 +16,7 @@ import pyarrow as pa
 
 # An object whose keys keep growing past this number uses them as data, and stays JSON.
 MOST_VARYING_KEYS = 256
+# In one object, those of nested objects included. Each costs time in every table.
 MOST_KEYS = 4096
 # Arrow's file format stops at 64 levels.
 DEEPEST_TYPE = 32
@@ -96,7 +97,8 @@ def join(first: Type, second: Type) -> Type:
         return _list_of(join(first[0], second[0]))
     if isinstance(first, dict) and isinstance(second, dict):
         joined = join_schemas(first, second)
-        return JSON if _keys_are_data(len(joined), max(len(first), len(second))) else joined
+        are_data = _keys_are_data(len(joined), max(len(first), len(second)))
+        return JSON if are_data else _object_of(joined)
     if isinstance(first, Array) and isinstance(second, Array):
         return _join_arrays(first, second)
     if isinstance(first, Leaf) and isinstance(second, Leaf):
@@ -196,6 +198,16 @@ def _list_of(item: Type) -> Type:
     return [JSON if isinstance(item, list) and _holds_json(item) else item]
 
 
+def _object_of(items: Schema) -> Type:
+    return JSON if _leaf_count(items) > MOST_KEYS else items
+
+
+def _leaf_count(type_: Type) -> int:
+    if isinstance(type_, list | dict):
+        return sum(map(_leaf_count, type_.values() if isinstance(type_, dict) else type_)) or 1
+    return 1
+
+
 def _holds_json(type_: Type) -> bool:
     if isinstance(type_, list | dict):
         return any(map(_holds_json, type_.values() if isinstance(type_, dict) else type_))
@@ -213,7 +225,7 @@ def _type_of_class(cls: type, values: list[Any], depth: int) -> Type:
         keys = dict.fromkeys(chain.from_iterable(values))
         if _keys_are_data(len(keys), max(map(len, values))) or not _is_column_name("".join(keys)):
             return JSON
-        return {key: type_of([value.get(key) for value in values], depth + 1) for key in keys}
+        return _object_of({key: type_of([v.get(key) for v in values], depth + 1) for key in keys})
     if cls is list:
         return _list_of(type_of(list(chain.from_iterable(values)), depth + 1))
     if cls in (int, Digits):

@@ -43,7 +43,7 @@ def _inflated(part: Part, needed: list[bool], compressed: list[bool], limit: int
         for row in range(bounds[sample], bounds[sample + 1]):
             at, size = spans[row]
             content: bytes | memoryview = data[at : at + size] if needed[row] else b""
-            if compressed[row] and chunk.samples.members.kind[row] == FILE:
+            if compressed[row] and size and chunk.samples.members.kind[row] == FILE:
                 field = chunk.samples.fields[chunk.samples.field[row]]
                 try:
                     content = _inflate(bytes(content), field, limit)

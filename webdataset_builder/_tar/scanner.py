@@ -28,7 +28,7 @@ class Scanner:
         self.damage: ShardError | None = None
         self.odd_gaps: list[int] = []
         """Offsets of zero runs that do not look like the end of a tar."""
-        self._zero_bytes = 0
+        self._zero_bytes = self._tar_start = 0
         self._last = NO_MEMBERS
 
     def feed(self, window: Bytes) -> Members:
@@ -84,9 +84,11 @@ class Scanner:
             )
 
     def _advance(self, position: int) -> None:
-        # Writers end a tar with two zero blocks, and most pad it to a whole record.
-        if self._zero_bytes not in (0, 2 * BLOCK) and self.position % RECORD:
-            self.odd_gaps.append(self.position - self._zero_bytes)
+        if self._zero_bytes:
+            # Writers end a tar with two zero blocks, and most pad it to a whole record.
+            if self._zero_bytes != 2 * BLOCK and (self.position - self._tar_start) % RECORD:
+                self.odd_gaps.append(self.position - self._zero_bytes)
+            self._tar_start = self.position
         self.position, self._zero_bytes = position, 0
 
     def _pass_zeros(self, rest: Bytes) -> None:
