@@ -8,7 +8,7 @@ from .._columns.table import Conversion
 from .._columns.types import Schema, join_schemas
 from .._errors import WebDatasetError
 from .._order.plan import Span
-from .._reader.inference import storage_of
+from .._reader.inference import has_drifted
 from .._reader.part import Shard
 from .._reader.reader import Piece, Reader
 from .._reader.report import Report
@@ -41,7 +41,7 @@ def check(
             for piece in pieces:
                 conversion = reader.convert(piece, schema, type_unknown=True)
                 narrow, schema = schema, join_schemas(schema, conversion.found)
-                if storage_of(schema) != storage_of(narrow):
+                if has_drifted(narrow, schema):
                     conversion = reader.convert(piece, schema)
                 visit(piece, conversion, schema)
                 findings.samples += len(piece.part)

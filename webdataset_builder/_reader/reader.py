@@ -14,7 +14,7 @@ import pyarrow as pa
 from .._columns.selection import Selection
 from .._columns.table import Conversion, convert
 from .._columns.types import Schema
-from .._errors import DamagedShardError, ShardError, WebDatasetError
+from .._errors import DamagedShardError, ShardError, WebDatasetError, public_url
 from .._options import Options
 from .._order.plan import Span
 from .._storage.access import Access
@@ -130,6 +130,8 @@ class Reader:
 
     def convert(self, piece: Piece, schema: Schema, type_unknown: bool = False) -> Conversion:
         url, references = piece.source.url, partial(references_to, piece.source)
+        if self.options.media == "reference":
+            url = public_url(url)  # Such a table is stored, and no signature may be.
         return convert(piece.part.chunk, url, schema, self.selection, references, type_unknown)
 
     def conversions(
