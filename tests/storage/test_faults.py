@@ -4,6 +4,7 @@ import gzip
 import lzma
 import random
 import time
+import traceback
 from collections import Counter
 from email.utils import formatdate
 
@@ -198,9 +199,22 @@ def test_a_shard_that_is_cut_on_the_host_is_damage(remote, pauses, streaming):
 
 
 def test_a_cached_load_from_the_hub_recovers(hub):
-    left = hub.server.script(Fault(cut=SAMPLE))
-    assert texts(hub.load(hub.put(SHARD), streaming=False)) == TEXTS
+    """The Hub's client gives up twice on the first shard, and fetches the second."""
+    left = hub.server.script(
+        Fault(503), Fault(503), Fault(), Fault(503), Fault(), Fault(cut=SAMPLE)
+    )
+    dataset = hub.load(hub.put(SHARD, SHARD), streaming=False)
+    assert texts(dataset) == TEXTS * 2
+    assert ["snapshots" in url for url in dataset["__url__"][::60]] == [False, True]
     assert not left
+
+
+def test_a_cached_load_that_fails_shows_no_signature(hub, few_tries):
+    urls = hub.put(SHARD)
+    hub.server.faults = lambda request: Fault(503)
+    with pytest.raises(TransferError, match="HTTP 503") as caught:
+        hub.load(urls, streaming=False)
+    assert "Signature" not in "".join(traceback.format_exception(caught.value))
 
 
 def test_over_tls(tmp_path, pauses):

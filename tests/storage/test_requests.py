@@ -7,9 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from itertools import islice
 
+import datasets
 import fsspec
 import pytest
 
+import webdataset_builder
 from tests.servers import Fault, is_shard
 from tests.support import keys, ours, tar_bytes, text_members
 from webdataset_builder._errors import TransferError
@@ -154,6 +156,14 @@ def test_an_s3_pattern_with_nested_options(s3, streaming):
     pattern = s3.put(SMALL, SMALL)[0].replace("000.tar", "00[01].tar")
     options = {"s3": s3.front.storage_options}
     assert len(list(s3.load(pattern, streaming=streaming, storage_options=options))) == 6
+
+
+def test_load_dataset_takes_the_same_urls(remote, streaming):
+    webdataset_builder.register()
+    options = {"storage_options": dict(remote.options["storage_options"] or {})}
+    urls = remote.put(SMALL, SMALL)
+    splits = datasets.load_dataset("webdataset", data_files=urls, streaming=streaming, **options)
+    assert len(list(splits["train"])) == 6
 
 
 def test_any_other_file_system(streaming):

@@ -11,7 +11,7 @@ from typing import Any
 import datasets
 from tqdm.auto import tqdm
 
-from .._errors import public_url
+from .._errors import logger, public_url
 from .._reader.download import download
 from .._storage.access import protocol_of
 from .._storage.storage import Storage, is_local
@@ -21,8 +21,26 @@ PARALLEL_DOWNLOADS = 8
 
 
 def local_copies(urls: Sequence[str], storage: Storage, dl_manager: Any) -> list[str]:
-    """The Hub's files go to the Hub's cache, where earlier downloads are found again."""
-    config = dl_manager.download_config
+    on_hub = [url for url in urls if protocol_of(url) == "hf"]
+    copies = _in_hub_cache(on_hub, dl_manager) if on_hub else {}
+    if others := [url for url in urls if url not in copies and not is_local(url)]:
+        copies |= _downloaded(others, storage, dl_manager.download_config)
+    return [copies.get(url, url.removeprefix("file://")) for url in urls]
+
+
+def _in_hub_cache(urls: list[str], dl_manager: Any) -> dict[str, str]:
+    """Those that the Hub's client can fetch. Its cache outlasts revisions, and is shared."""
+    try:
+        return dict(zip(urls, dl_manager.download(urls), strict=True))
+    except Exception as error:
+        # It gives up at a single 503, and its message holds the signed address.
+        logger.info("The Hub's client failed with %s", type(error).__name__)
+    if len(urls) == 1:
+        return {}
+    return {url: path for one in urls for url, path in _in_hub_cache([one], dl_manager).items()}
+
+
+def _downloaded(urls: list[str], storage: Storage, config: Any) -> dict[str, str]:
     folder = Path(config.cache_dir or datasets.config.DOWNLOADED_DATASETS_PATH).absolute()
     abandoned = threading.Event()
 
@@ -33,18 +51,13 @@ def local_copies(urls: Sequence[str], storage: Storage, dl_manager: Any) -> list
         download(storage.source(url), path, config.force_download, abandoned)
         return url, str(path)
 
-    on_hub = [url for url in urls if protocol_of(url) == "hf"]
-    others = [url for url in urls if protocol_of(url) != "hf" and not is_local(url)]
-    copies = dict(zip(on_hub, dl_manager.download(on_hub), strict=True)) if on_hub else {}
-    if others:
-        is_quiet = datasets.are_progress_bars_disabled() or None
-        with ThreadPoolExecutor(PARALLEL_DOWNLOADS, "webdataset_builder") as pool:
-            try:
-                done = as_completed([pool.submit(fetch, url) for url in others])
-                for future in tqdm(done, "Downloading shards", len(others), disable=is_quiet):
-                    copies.update([future.result()])
-            finally:
-                # An error or Ctrl-C does not wait for the other downloads.
-                abandoned.set()
-                pool.shutdown(cancel_futures=True)
-    return [copies.get(url, url.removeprefix("file://")) for url in urls]
+    is_quiet = datasets.are_progress_bars_disabled() or None
+    pool = ThreadPoolExecutor(PARALLEL_DOWNLOADS, "webdataset_builder")
+    try:
+        done = as_completed([pool.submit(fetch, url) for url in urls])
+        shown = tqdm(done, "Downloading shards", len(urls), disable=is_quiet)
+        return dict(future.result() for future in shown)
+    finally:
+        # An error or Ctrl-C does not wait for the other downloads.
+        abandoned.set()
+        pool.shutdown(cancel_futures=True)
