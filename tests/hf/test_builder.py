@@ -11,9 +11,21 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import torch
+import yaml
+from datasets.packaged_modules.webdataset import _tenbin
 
 import webdataset_builder
-from tests.support import image_bytes, keys, ours, stock, tar_bytes, text_members, write_tar
+from tests.hf.compare import assert_same
+from tests.support import (
+    image_bytes,
+    keys,
+    npy_bytes,
+    ours,
+    stock,
+    tar_bytes,
+    text_members,
+    write_tar,
+)
 from webdataset_builder import WebDataset, WebDatasetConfig
 
 
@@ -84,6 +96,26 @@ def test_a_card_cannot_make_us_lose_data(folder, streaming):
     assert next(iter(dataset))["txt"] == "sample 8"
 
 
+def test_a_card_spares_a_stream_the_guess(tmp_path):
+    def sample(key, label, record, array):
+        archive = io.BytesIO()
+        np.savez(archive, w=array, scalar=array.sum())
+        fields = {"cls": label, "json": record, "npy": npy_bytes(array), "npz": archive.getvalue()}
+        fields |= {"0d.npy": npy_bytes(array.sum()), "ten": bytes(_tenbin.encode_buffer([array]))}
+        return {f"{key}.{field}": data for field, data in fields.items()}
+
+    first = sample("a", b"007", b'{"x": 1, "any": 1, "none": null}', np.ones((2, 2), np.int8))
+    late = sample("b", b"cat", b'{"x": 0.5, "any": "1", "new": [1]}', np.ones((1, 2), np.float16))
+    shard = write_tar(tmp_path / "a.tar", {**first, **late, "b.png": image_bytes()})
+    exact = ours(shard, streaming=True, infer_samples="all")
+    card = {"dataset_info": {"features": exact.features._to_yaml_list()}}
+    (tmp_path / "README.md").write_text(f"---\n{yaml.safe_dump(card, sort_keys=False)}---\n")
+    webdataset_builder.register()
+    guided = datasets.load_dataset(str(tmp_path), split="train", streaming=True, infer_samples=1)
+    assert guided.features == exact.features
+    assert_same(list(guided), list(exact))
+
+
 def test_a_card_may_describe_the_format(folder, streaming):
     (folder / "README.md").write_text(CARD.format(option="decoders: {cls: txt}"))
     dataset = datasets.load_dataset(str(folder), "large", split="train", streaming=streaming)
@@ -113,6 +145,12 @@ def test_load_dataset_builder(folder):
 )
 def test_split_slicing(folder, split, expected):
     assert labels(datasets.load_dataset(str(folder), split=split)) == expected
+
+
+def test_a_split_may_be_empty(folder, streaming):
+    write_tar(folder / "test-0.tar", {})
+    splits = datasets.load_dataset(str(folder), streaming=streaming)
+    assert (labels(splits["test"]), splits["test"].features) == ([], splits["train"].features)
 
 
 @pytest.mark.filterwarnings("ignore:os.fork")

@@ -14,7 +14,7 @@ from datasets.distributed import split_dataset_by_node
 
 import webdataset_builder
 from tests.hf.compare import assert_same, described
-from tests.support import image_bytes, keys, npy_bytes, ours, stock, write_tar
+from tests.support import image_bytes, keys, npy_bytes, ours, stock, text_members, write_tar
 from webdataset_builder._hf import features
 
 COUNT = 12
@@ -276,6 +276,15 @@ def test_our_steps_work_beside_a_dataset_without_tables(stream):
     rows = list(datasets.concatenate_datasets([stepped, OTHERS["generator"]()]))
     assert [row["cls"] for row in rows] == [*odd(range(COUNT)), 100, 101, 102]
     assert_intact(rows[:-3])
+
+
+def test_interleaved_rows_come_before_an_error(tmp_path):
+    members = [*text_members(50), ("bad.json", b"{")]
+    stream = ours(write_tar(tmp_path / "a.tar", members), streaming=True, infer_samples=5)
+    seen = []
+    with pytest.raises(webdataset_builder.SampleError, match=r"bad\.json"):
+        seen.extend(row["cls"] for row in datasets.interleave_datasets([stream, stream]))
+    assert seen[:96] == sorted([*range(48)] * 2)
 
 
 def test_joined_side_by_side(stream):

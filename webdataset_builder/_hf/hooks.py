@@ -8,16 +8,14 @@ from typing import Any
 
 import datasets
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from .._columns.types import MEDIA_STORAGE
 from .._errors import WebDatasetError
-from .._reader.references import SCHEME, Reference
+from .._reader.references import embedded
 from .._tar.keys import KEY, URL
-from .._threads import PARALLEL_REQUESTS, ordered_map
 from . import host
 from .decoding import decode_all, name_sample, name_sample_in
-from .features import Audio, Json, OurMedia, adopt, is_reference, is_stored, origin_of
+from .features import Audio, Json, OurMedia, adopt, is_stored, origin_of
 from .patches import Patches, Stock
 from .stream_hooks import wrap_streams
 from .values import json_as_text
@@ -55,6 +53,7 @@ def _patched() -> Patches:
     patches.wrap(datasets.Features, "decode_column", _decode_column)
     for media in (datasets.Image, datasets.Audio, datasets.Video):
         patches.wrap(media, "embed_storage", _embed_references)
+    patches.wrap(host.parquet, "query_table", _embed_in_parquet)
     if not datasets.config.TORCHCODEC_AVAILABLE:
         # Stock's could only raise, as it would after a `map` that dropped our two columns.
         patches.set_item(host.FEATURE_TYPES, "Audio", Audio)
@@ -125,12 +124,14 @@ def _embed_references(
     stock: Stock, self: Any, storage: Any, *arguments: Any, **keywords: Any
 ) -> Any:
     """`save_to_disk` embeds local files only, and would leave our references dangling."""
-    if pc.starts_with(storage.field("path"), SCHEME).true_count:
-        values = storage.to_pylist()
-        found = [value for value in values if value and is_reference(value)]
-        references = [Reference.parse(value["path"]) for value in found]
-        contents = ordered_map(Reference.read, references, PARALLEL_REQUESTS // 2)
-        for value, reference, content in zip(found, references, contents, strict=True):
-            value.update(bytes=content, path=reference.member)
-        storage = pa.array(values, MEDIA_STORAGE)
-    return stock(self, storage, *arguments, **keywords)
+    return stock(self, embedded(storage), *arguments, **keywords)
+
+
+def _embed_in_parquet(stock: Stock, *arguments: Any, **keywords: Any) -> pa.Table:
+    """`to_parquet` embeds nothing."""
+    table = stock(*arguments, **keywords)
+    for number, field in enumerate(table.schema):
+        if field.type == MEDIA_STORAGE:
+            chunks = [embedded(chunk) for chunk in table.column(number).chunks]
+            table = table.set_column(number, field, pa.chunked_array(chunks, field.type))
+    return table

@@ -23,6 +23,7 @@ from datasets.features.features import (
 )
 from datasets.fingerprint import Hasher
 from datasets.formatting import get_formatter
+from datasets.io import parquet
 from datasets.iterable_dataset import (
     FormattedExamplesIterable,
     RebatchedArrowExamplesIterable,
@@ -53,6 +54,7 @@ __all__ = [
     "get_nested_type",
     "hash_url_to_filename",
     "packaged_modules",
+    "parquet",
     "require_decoding",
     "sanitize_patterns",
     "torchcodec_audio_decoder",

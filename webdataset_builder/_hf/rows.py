@@ -27,6 +27,7 @@ Row = dict[str, Any]
 
 ROWS_AT_ONCE = 1024
 BYTES_AT_ONCE = 8 << 20
+MOST_GATHERED = 64
 
 
 class Formatted(host.FormattedExamplesIterable):
@@ -58,34 +59,38 @@ class FormattedTables(Formatted):
         return self._iter_arrow if is_table and not self.force_convert_to_python else None
 
     def _init_state_dict(self) -> dict[str, Any]:
-        before = copy.deepcopy(self.ex_iterable.ex_iterable._init_state_dict())
-        self._state_dict = {"tables": before, "rows": 0}
+        self._state_dict = self._new_state()
         return self._state_dict
+
+    def _new_state(self) -> dict[str, Any]:
+        before = copy.deepcopy(self.ex_iterable.ex_iterable._init_state_dict())
+        return {"tables": before, "rows": 0, "owed": 0}
 
     def __iter__(self) -> Iterator[tuple[int, Row]]:
         state = self._state_dict or self._init_state_dict()
-        features, tensors = self._our_features(), self._tensors()
         refills = next(sources_of(self)).stream.refills
-        owed, latest = 0, None
+        with closing(self._rows(state)) as rows:
+            for row in rows:
+                if row is None:
+                    state["owed"] += refills
+                    state["rows"] += 1
+                    continue
+                if state["owed"]:
+                    yield from _stand_ins(row, state)
+                state["rows"] += 1
+                yield 0, row
+        if state["owed"]:
+            # The first row stands in at the end, because it can be found again after a resume.
+            with closing(self._rows(self._new_state())) as rows:
+                if first := next(filter(None, rows), None):
+                    yield from _stand_ins(first, state)
+
+    def _rows(self, state: dict[str, Any]) -> Generator[Row | None, None, None]:
+        features, tensors = self._our_features(), self._tensors()
         for table in self._tables(state):
             count = _rows_at_once(table)
             for start in range(0, len(table), count):
-                with closing(_rows(table.slice(start, count), features, tensors)) as rows:
-                    for row in rows:
-                        if row is None:
-                            owed += refills
-                            state["rows"] += not refills
-                            continue
-                        # Ranks wait for each other, so the next row stands in for a corrupt one.
-                        while owed:
-                            owed -= 1
-                            state["rows"] += 1
-                            yield 0, dict(row)
-                        state["rows"] += 1
-                        yield 0, (latest := row)
-        for _ in range(owed if latest else 0):
-            state["rows"] += 1
-            yield 0, dict(latest or {})
+                yield from _rows(table.slice(start, count), features, tensors)
 
     def _iter_arrow(self) -> Iterator[tuple[int, pa.Table]]:
         state = self._state_dict or self._init_state_dict()
@@ -129,10 +134,11 @@ class FormattedTables(Formatted):
         chain, skip = self.ex_iterable.ex_iterable, state["rows"]
         chain.load_state_dict(state["tables"])
         live = chain._state_dict
-        schema = self.features and self.features.arrow_schema
-        for _, table in chain.iter_arrow():
-            if self.features:
-                table = cast_table(table, self.features, schema)
+        tables = (table for _, table in chain.iter_arrow())
+        if features := self.features:
+            schema = features.arrow_schema
+            tables = _gathered(cast_table(table, features, schema) for table in tables)
+        for table in tables:
             if skip < len(table):
                 yield table.slice(skip)
             if skip <= len(table):
@@ -141,8 +147,35 @@ class FormattedTables(Formatted):
         state["tables"], state["rows"] = copy.deepcopy(live), 0
 
 
+def _stand_ins(row: Row, state: dict[str, Any]) -> Iterator[tuple[int, Row]]:
+    """Ranks wait for each other, so a row is repeated for each corrupt one that was skipped."""
+    while state["owed"]:
+        state["owed"] -= 1
+        yield 0, dict(row)
+
+
+def _gathered(tables: Iterator[pa.Table]) -> Generator[pa.Table, None, None]:
+    """Interleaving gives each row a table of its own, which is too slow to convert by itself."""
+    pending: list[pa.Table] = []
+    size = 0
+    try:
+        for table in tables:
+            pending.append(table)
+            is_single = len(table) == 1
+            size += table.nbytes if is_single else 0
+            if not is_single or len(pending) == MOST_GATHERED or size >= BYTES_AT_ONCE:
+                gathered, pending, size = pa.concat_tables(pending), [], 0
+                yield gathered
+    except Exception:
+        if pending:
+            yield pa.concat_tables(pending)
+        raise
+    if pending:
+        yield pa.concat_tables(pending)
+
+
 def _rows_at_once(table: pa.Table) -> int:
-    by_size = len(table) * BYTES_AT_ONCE // (table.get_total_buffer_size() + 1)
+    by_size = len(table) * BYTES_AT_ONCE // (table.nbytes + 1)
     return max(1, min(ROWS_AT_ONCE, by_size)) if len(table) > 1 else 1
 
 

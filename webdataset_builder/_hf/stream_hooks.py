@@ -106,7 +106,7 @@ def _filter(
 
 
 def _decode(stock: Stock, self: Any, enable: bool = True, *arguments: Any, **keywords: Any) -> Any:
-    """Stock's threads are a `map`. Tables are decoded on our threads, and decoded rows not again."""
+    """Stock's threads are a `map`. Tables have our threads, and decoded rows need none."""
     if _is_ours(self._ex_iterable):
         without_map = stock(self, enable, num_threads=0)
         if _has_tables(self) or without_map.features == self.features:

@@ -217,6 +217,13 @@ class WebDataset(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
                     yield host.Key(shard, number), conformed(table, features, schema)
         self._found += [(shard.url, widening.schema) for shard in shards[:1]]
 
+    def _as_dataset(self, split: Any = "train", in_memory: bool = False) -> datasets.Dataset:
+        """The parent refuses a split without rows, and with it the splits beside it."""
+        if str(split) in self.info.splits and not self.info.splits[str(split)].num_examples:
+            table = pa.Table.from_batches([], self.info.features.arrow_schema)
+            return datasets.Dataset(table, self.info, split)
+        return super()._as_dataset(split, in_memory)
+
     def _prepare_split_single(self, *args: Any, **kwargs: Any) -> Iterator[Any]:
         """Raises our errors as they are: between processes, a wrapped one loses its cause."""
         try:
