@@ -84,7 +84,10 @@ def seeded(schema: Schema, card: datasets.Features | None, selection: Selection)
             seeds[name] = on_card if is_media and on_card.kind in MEDIA else BYTES
             schema = {**schema, name: seeds[name]}
         else:
-            seeds[name] = _seed(on_card, codec.arrays_from) if codec.type == NULL else codec.type
+            found = schema.get(name, NULL)
+            seeds[name] = (
+                _seed(on_card, found, codec.arrays_from) if codec.type == NULL else codec.type
+            )
             if seeds[name] == STRING and codec.decode_column is label_column:
                 seeds[name] = LABEL
     joined = join_schemas(seeds, schema)
@@ -177,17 +180,22 @@ def _declared(feature: Any) -> Type:
     return Declared(arrow, tuple(getattr(feature, "names", ())))
 
 
-def _seed(declared: Type, arrays_from: int | None) -> Type:
+def _seed(declared: Type, found: Type, arrays_from: int | None) -> Type:
+    """A card does not tell arrays from lists and numbers. What was `found` does, or the codec."""
     if isinstance(declared, dict):
-        return {key: _seed(item, arrays_from) for key, item in declared.items()}
+        seen = found if isinstance(found, dict) else {}
+        return {k: _seed(item, seen.get(k, NULL), arrays_from) for k, item in declared.items()}
     element: Type = declared
     ndim = 0
     while isinstance(element, list):
         element, ndim = element[0], ndim + 1
-    if arrays_from == 0 and isinstance(element, Declared) and _is_number(element.arrow):
-        return Array(np.dtype(element.arrow.to_pandas_dtype()), ndim) if ndim else NULL
+    is_array = isinstance(found, Array) or (found == NULL and arrays_from == 0)
+    if is_array and isinstance(element, Declared) and _is_number(element.arrow):
+        dtype = np.dtype(element.arrow.to_pandas_dtype())
+        return Array(dtype, ndim) if ndim or found != NULL else NULL
     if isinstance(declared, list):
-        return [_seed(declared[0], arrays_from and arrays_from - 1)]
+        seen_item = found[0] if isinstance(found, list) else NULL
+        return [_seed(declared[0], seen_item, arrays_from and arrays_from - 1)]
     if not isinstance(declared, Declared):
         return JSON if declared == JSON else NULL
     arrow = declared.arrow
