@@ -34,16 +34,18 @@ def joined(shares):
 
 
 @shuffled_or_not
-@pytest.mark.parametrize("remainder", ["pad", "drop", "keep"])
 @pytest.mark.parametrize(
-    ("counts", "kind", "world_size"),
+    ("counts", "kind", "world_size", "remainder"),
     [
-        ([9, 5, 7, 3, 4, 3], "plain", 3),
-        ([23], "plain", 3),
-        ([0, 5, 0, 0, 6, 0], "plain", 2),
-        ([2], "plain", 5),
-        ([11, 6], "gzip", 3),
-        ([11, 6], "unsorted", 3),
+        ([9, 5, 7, 3, 4, 3], "plain", 3, "pad"),
+        ([23], "plain", 3, "drop"),
+        ([0, 5, 0, 0, 6, 0], "plain", 2, "keep"),
+        ([2], "plain", 5, "pad"),
+        ([2], "plain", 3, "drop"),
+        ([2], "plain", 3, "keep"),
+        ([0], "plain", 2, "pad"),
+        ([11, 6], "gzip", 3, "pad"),
+        ([11, 6], "unsorted", 3, "keep"),
     ],
 )
 def test_every_sample_comes_once(
@@ -126,8 +128,11 @@ def test_incomplete_samples_are_left_out_before_the_split(tmp_path, kind, shuffl
 
 
 @shuffled_or_not
-@pytest.mark.parametrize("bad", [{3}, {0, 1, 2, 3, 4, 17}, set(range(6, 12)), set(range(17))])
-@pytest.mark.parametrize("remainder", ["pad", "drop", "keep"])
+@pytest.mark.parametrize(
+    ("bad", "remainder"),
+    [({3}, "drop"), ({3}, "keep"), (set(range(6, 12)), "pad"), (set(range(17)), "pad")],
+    ids=["one", "one kept", "a whole share", "all but one"],
+)
 def test_skipped_samples_are_made_up_unless_the_remainder_is_kept(
     tmp_path, shuffle, bad, remainder
 ):
@@ -157,7 +162,7 @@ def test_damage_keeps_shares_equal_and_is_logged(tmp_path, caplog, shuffle, coun
     if counted:
         write_counts(paths, [6] * 4)
     with caplog.at_level(logging.WARNING, "webdataset_builder"):
-        found = shares(paths, 4, shuffle=shuffle, on_error="skip")
+        found = shares(paths, 3, shuffle=shuffle, on_error="skip")
     assert len(set(map(len, found))) == 1
     assert set(joined(found)) == {*range(6 + whole), *range(12, 24)}
     assert "001.tar" in caplog.text

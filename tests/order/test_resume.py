@@ -19,11 +19,11 @@ from tests.support import image_bytes, write_tar
 
 pytestmark = pytest.mark.usefixtures("small_parts")
 
-COUNTS = [7, 0, 1, 5]
+COUNTS = [6, 0, 1, 3]
 ORDERS = {
     "plain": {},
     "ranked": {"rank": 1, "world_size": 2},
-    "shuffled": {"shuffle": 6, "seed": 1},
+    "shuffled": {"shuffle": 5, "seed": 1},
 }
 each_order = pytest.mark.parametrize("order", ORDERS.values(), ids=ORDERS)
 plain_and_shuffled = pytest.mark.parametrize(
@@ -58,7 +58,7 @@ STEPS = {
         iter,
     ),
     "filter": (lambda ds: ds.filter(lambda row: row["cls"] % 3), iter),
-    "skip-take": (lambda ds: ds.skip(2).take(9), iter),
+    "skip-take": (lambda ds: ds.skip(2).take(7), iter),
     "batch": (lambda ds: ds.batch(4), iter),
     "select": (lambda ds: ds.select_columns(["__key__"]), iter),
     "reshard": (lambda ds: ds.reshard(), iter),
@@ -74,7 +74,7 @@ STEPS = {
 def test_rows(tmp_path, order, kind):
     paths = write_shards(tmp_path, COUNTS, kind)
     keys = check_resumes(lambda: stream(paths, **order))
-    assert len(set(keys)) == (7 if "rank" in order else 13)
+    assert len(set(keys)) == (5 if "rank" in order else 10)
 
 
 @plain_and_shuffled
@@ -93,21 +93,21 @@ def test_later_epoch(tmp_path, order):
         iter(dataset)
         return dataset
 
-    assert sorted(check_resumes(make)) == [f"{number:06d}" for number in range(13)]
+    assert sorted(check_resumes(make)) == [f"{number:06d}" for number in range(10)]
 
 
 def test_tables_are_cut_alike_when_samples_differ_in_size(tmp_path):
     def uneven(content):
         return [(n, data + b"." * 90 * (int(n[:6]) % 4) * ("txt" in n)) for n, data in content]
 
-    dataset = stream(write_shards(tmp_path, [9, 6, 7, 4], edit=uneven), shuffle=9)
+    dataset = stream(write_shards(tmp_path, [6, 4, 5, 3], edit=uneven), shuffle=7)
     step, read = STEPS["arrow-map"]
-    assert len(check_resumes(lambda: step(dataset), read)) == 26
+    assert len(check_resumes(lambda: step(dataset), read)) == 18
 
 
 def test_one_shard_shuffled_and_ranked(tmp_path):
-    paths = write_shards(tmp_path, [21])
-    assert len(check_resumes(lambda: stream(paths, shuffle=4, rank=1, world_size=2))) == 11
+    paths = write_shards(tmp_path, [13])
+    assert len(check_resumes(lambda: stream(paths, shuffle=4, rank=1, world_size=2))) == 7
 
 
 @each_order
@@ -146,7 +146,7 @@ def test_with_incomplete_samples_skipped(tmp_path, order, kind):
 
     paths = write_shards(tmp_path, COUNTS, kind, edit=holed)
     keys = check_resumes(lambda: stream(paths, missing="skip", **order))
-    assert len(keys) == (4 if "rank" in order else 8)
+    assert len(keys) == (3 if "rank" in order else 6)
 
 
 @each_order

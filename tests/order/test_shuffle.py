@@ -29,13 +29,13 @@ def order(paths, epoch=0, **options):
         ),
     ],
 )
-@pytest.mark.parametrize("kind", ["plain", "gzip", "unsorted"])
-def test_orders_of_version_1(tmp_path, request, kind, counts, options, expected):
+def test_orders_of_version_1(tmp_path, request, counts, options, expected):
     """Checkpoints rest on these. Neither the kind of shard nor the sizes of reads matter."""
-    paths = write_shards(tmp_path, counts, kind)
-    assert order(paths, shuffle=6, **options) == expected
+    assert order(write_shards(tmp_path, counts), shuffle=6, **options) == expected
     request.getfixturevalue("small_parts")
-    assert order(paths, shuffle=6, num_threads=3, **options) == expected
+    for kind in ("plain", "gzip", "unsorted"):
+        paths = write_shards(tmp_path / kind, counts, kind)
+        assert order(paths, shuffle=6, num_threads=3, **options) == expected
 
 
 def test_a_workers_order_of_version_1(tmp_path):

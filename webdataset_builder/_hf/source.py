@@ -1,6 +1,7 @@
 """A `Stream` as the innermost iterable of an `IterableDataset`. It hands out encoded tables."""
 
 import copy
+import weakref
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import replace
@@ -64,6 +65,8 @@ class ShardsIterable(host.BaseExamplesIterable):
     def _tables(self, state: dict[str, Any]) -> Generator[tuple[pa.Table, Checkpoint], None, None]:
         schema, skip = self._features.arrow_schema, state["rows"]
         with closing(self.stream.tables(state["checkpoint"])) as tables:
+            # At exit, Python would close an unfinished pass only after emptying our modules.
+            weakref.finalize(tables, _close, weakref.ref(tables))
             for table, checkpoint in tables:
                 if skip < len(table):
                     yield conformed(table.slice(skip), self._features, schema), checkpoint
@@ -110,6 +113,11 @@ class ShardsIterable(host.BaseExamplesIterable):
 
     def _over(self, stream: Stream) -> "ShardsIterable":
         return ShardsIterable(stream, self._features, self.origin)
+
+
+def _close(reference: Callable[[], Any]) -> None:
+    if (generator := reference()) and not generator.gi_running:
+        generator.close()
 
 
 def sources_of(iterable: Any) -> Iterator[ShardsIterable]:

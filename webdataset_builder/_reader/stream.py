@@ -202,8 +202,9 @@ def _name(reader: Reader, url: str) -> str:
     """What tells a shard from others without a request."""
     if is_local(url):
         return f"{url} {reader.storage.source(url).stat().size}"
-    # The revision changes with every edit of a dataset's card, and signatures expire.
-    return re.sub(r"^(hf://[^@]+)@[^/]+", r"\1", public_url(url))
+    if url.startswith("hf://"):  # The revision changes with every edit of a dataset's card.
+        return re.sub(r"@[^/]+", "", url, count=1)
+    return public_url(url)  # Signatures expire.
 
 
 def _flat(place: Place) -> list[Any]:
