@@ -25,9 +25,15 @@ def thread_count(requested: int | None) -> int:
 
 
 def ordered_map(
-    function: Callable[[T], R], items: Iterable[T], threads: int
+    function: Callable[[T], R],
+    items: Iterable[T],
+    threads: int,
+    is_light: Callable[[T], bool] = lambda _: False,
 ) -> Generator[R, None, None]:
-    """`map` on threads, a bounded number of items ahead. Errors keep their place in the order."""
+    """`map` on threads, a bounded number of items ahead. Errors keep their place in the order.
+
+    A light item, which is not worth handing over, is done at once if nothing waits before it.
+    """
     if threads == 1:
         yield from map(function, items)
         return
@@ -44,8 +50,11 @@ def ordered_map(
             except Exception as error:
                 failure = error
                 break
+            if not pending and is_light(item):
+                yield function(item)
+                continue
             pending.append(pool.submit(function, item))
-            while pending and (len(pending) > threads + 1 or pending[0].done()):
+            while pending and (len(pending) > threads or pending[0].done()):
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()

@@ -10,7 +10,8 @@ from .._errors import WebDatasetError
 from .._order.plan import Span
 from .._reader.inference import has_drifted
 from .._reader.part import Shard
-from .._reader.reader import Piece, Reader
+from .._reader.pieces import Piece
+from .._reader.reader import Reader
 from .._reader.report import Report
 
 

@@ -17,7 +17,8 @@ import numpy as np
 from .._columns.table import Conversion
 from .._errors import SchemaError, ShardError, WebDatasetError
 from .._reader.part import Shard
-from .._reader.reader import Piece, Reader
+from .._reader.pieces import Piece
+from .._reader.reader import Reader
 from .._reader.scan import is_plain_local_tar, scan_plain
 from .._reader.tar_stream import TarStream
 from .._storage.local import LocalFile

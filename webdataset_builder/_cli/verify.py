@@ -8,7 +8,8 @@ from .._columns.table import Conversion
 from .._columns.types import Media, Schema
 from .._errors import SampleError
 from .._reader.part import Shard
-from .._reader.reader import Piece, Reader
+from .._reader.pieces import Piece
+from .._reader.reader import Reader
 from .._tar.members import names_text
 from .._threads import ordered_map, thread_count
 from .problems import check, problem_facts

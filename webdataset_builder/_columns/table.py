@@ -63,7 +63,7 @@ class Conversion:
 
 def convert(
     chunk: Chunk,
-    url: str,
+    urls: pa.StringArray,
     schema: Schema,
     selection: Selection,
     references: Callable[[Members], pa.StringArray],
@@ -87,7 +87,7 @@ def convert(
         columns[name] if name in columns else pa.nulls(len(samples), arrow_type(type_))
         for name, type_ in schema.items()
     ]
-    arrays += [names_text(samples.keys), pa.repeat(pa.scalar(url, pa.string()), len(samples))]
+    arrays += [names_text(samples.keys), urls]
     table = pa.Table.from_arrays(arrays, [*schema, KEY, URL])
     return Conversion(table, builder.problems, builder.unknown, builder.found)
 

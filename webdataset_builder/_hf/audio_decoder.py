@@ -16,6 +16,7 @@ class AudioDecoder(_Decoder):
         self._data, self._hf_encoded, self._feature = data, stored, feature
         self._sound: Sound | None = None
         self._is_started = False
+        self.was_read = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Without FFmpeg's handle, which is an address in this process."""
@@ -33,15 +34,19 @@ class AudioDecoder(_Decoder):
     def __getitem__(self, key: str) -> Any:
         if key not in Sound._fields:
             return super().__getitem__(key)
+        self.was_read = True
         try:
             return getattr(self.decode_now(), key)
         except (RuntimeError, ValueError) as error:
             raise undecodable(self._hf_encoded, error) from error
 
-    def decode_now(self) -> Sound:
+    def decode_if_lossless(self) -> None:
         feature = self._feature
         if self._sound is None and feature.stream_index is None and feature.num_channels is None:
             self._sound = read_lossless_sound(self._data, feature.sampling_rate)
+
+    def decode_now(self) -> Sound:
+        self.decode_if_lossless()
         if self._sound is None:
             self._start()
             self._sound = Sound(super().__getitem__("array"), super().__getitem__("sampling_rate"))

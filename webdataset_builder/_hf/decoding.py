@@ -50,6 +50,23 @@ def decode_in_order(
                 raise error
 
 
+class Demand:
+    """Sound is decoded when it is asked for. Where nearly all of it is, threads do so ahead."""
+
+    def __init__(self) -> None:
+        self._share = 0.0
+
+    def note(self, value: Any) -> None:
+        """Called once the loop is done with a value."""
+        if hasattr(value, "was_read"):
+            self._share += (value.was_read - self._share) / 8
+
+    def meet(self, value: Any) -> Any:
+        if self._share > 0.75 and hasattr(value, "was_read"):
+            value.decode_if_lossless()
+        return value
+
+
 def decode_all(values: list[Any], feature: Any) -> list[Any]:
     def decode(value: Any) -> Any:
         return None if value is None else feature.decode_example(value)

@@ -25,6 +25,7 @@ from datasets.fingerprint import Hasher
 from datasets.formatting import get_formatter
 from datasets.io import parquet
 from datasets.iterable_dataset import (
+    BufferShuffledExamplesIterable,
     FormattedExamplesIterable,
     RebatchedArrowExamplesIterable,
 )
@@ -38,6 +39,7 @@ __all__ = [
     "FEATURE_TYPES",
     "ArrayXD",
     "BaseExamplesIterable",
+    "BufferShuffledExamplesIterable",
     "DataFilesDict",
     "DataFilesList",
     "DatasetGenerationError",

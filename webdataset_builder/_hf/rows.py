@@ -17,16 +17,13 @@ from .._errors import WebDatasetError
 from .._tar.keys import KEY, URL
 from . import host
 from .casts import cast_table, cast_value
-from .decoding import decode_all, decode_in_order, name_sample, name_sample_in
-from .features import OurMedia, adopt
+from .decoding import name_sample_in
+from .features import adopt
+from .row_maker import BYTES_AT_ONCE, RowMaker
 from .source import sources_of
 from .tensors import FAST_FORMATS, Tensors
-from .values import as_dicts, needs_decoding, one_array, python_values
+from .values import Row, one_array
 
-Row = dict[str, Any]
-
-ROWS_AT_ONCE = 1024
-BYTES_AT_ONCE = 8 << 20
 MOST_GATHERED = 64
 
 
@@ -86,11 +83,9 @@ class FormattedTables(Formatted):
                     yield from _stand_ins(first, state)
 
     def _rows(self, state: dict[str, Any]) -> Generator[Row | None, None, None]:
-        features, tensors = self._our_features(), self._tensors()
+        maker = RowMaker(self._our_features(), self._tensors())
         for table in self._tables(state):
-            count = _rows_at_once(table)
-            for start in range(0, len(table), count):
-                yield from _rows(table.slice(start, count), features, tensors)
+            yield from maker.rows(table)
 
     def _iter_arrow(self) -> Iterator[tuple[int, pa.Table]]:
         state = self._state_dict or self._init_state_dict()
@@ -172,50 +167,6 @@ def _gathered(tables: Iterator[pa.Table]) -> Generator[pa.Table, None, None]:
         raise
     if pending:
         yield pa.concat_tables(pending)
-
-
-def _rows_at_once(table: pa.Table) -> int:
-    by_size = len(table) * BYTES_AT_ONCE // (table.nbytes + 1)
-    return max(1, min(ROWS_AT_ONCE, by_size)) if len(table) > 1 else 1
-
-
-def _rows(
-    table: pa.Table, features: datasets.Features | None, tensors: Tensors | None
-) -> Generator[Row | None, None, None]:
-    """Media are decoded only a little ahead of the row in use. None stands for a skipped row."""
-    types: dict[str, Any] = features or dict.fromkeys(table.column_names)
-    media = {name: feature for name, feature in types.items() if needs_decoding(feature)}
-    columns = [
-        python_values(one_array(table[name]), feature, None if name in media else decode_all)
-        for name, feature in types.items()
-    ]
-    rows = as_dicts(list(types), columns, len(table))
-
-    def decoded(row: Row) -> Row | None:
-        for name, feature in media.items():
-            if (value := row[name]) is not None:
-                try:
-                    row[name] = (
-                        tensors.decode(value, feature) if tensors else feature.decode_example(value)
-                    )
-                except WebDatasetError as error:
-                    name_sample(error, row)
-                    raise
-                if row[name] is None:
-                    return None
-        return row
-
-    if not media:
-        yield from map(tensors.value, rows) if tensors else rows
-        return
-    origin = next((f.origin for f in media.values() if isinstance(f, OurMedia)), OurMedia.origin)
-    examples = [rows[0][name] for name in media]
-    # Each row is decoded in a copy, so that its pixels go when its user lets go of it.
-    with closing(
-        decode_in_order(lambda row: decoded(dict(row)), rows, examples, origin)
-    ) as results:
-        for row in results:
-            yield tensors.value(row) if tensors and row else row
 
 
 def _is_typed(chain: Any) -> bool:

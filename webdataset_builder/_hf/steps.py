@@ -6,17 +6,19 @@ later shuffle buffer with pixels.
 
 import copy
 from collections.abc import Callable, Iterator
+from itertools import chain, islice
 from typing import Any, Self
 
 import datasets
 import numpy as np
 import pyarrow as pa
 
+from .._columns.take import take_each
 from . import host
 from .casts import cast_table, cast_value
-from .values import one_array, python_values
+from .values import Row, one_array, python_values
 
-Row = dict[str, Any]
+SHUFFLED_AT_ONCE = 8 << 20
 
 
 class Step(host.BaseExamplesIterable):
@@ -91,3 +93,26 @@ class Filter(Step):
             columns = [python_values(one_array(given[name]), inputs[name]) for name in inputs]
             mask = list(map(bool, map(self._function, *columns)))
             yield key, table.filter(pa.array(mask, pa.bool_()))
+
+
+def buffer_shuffled(
+    tables: Iterator[pa.Table], size: int, generator: np.random.Generator
+) -> Iterator[pa.Table]:
+    """Whenever `size` rows are held, hands out a random half of them."""
+    held: list[pa.Table] = []
+    count = 0
+    for table in chain(tables, [None]):
+        if table is not None:
+            held.append(table)
+            count += len(table)
+        if count >= size or (count and table is None):
+            buffer, order = pa.concat_tables(held), generator.permutation(count)
+            count = 0 if table is None else size // 2
+            leaving, staying = np.split(order, [len(order) - count])
+            groups = np.array_split(
+                leaving, min(len(leaving), buffer.nbytes // SHUFFLED_AT_ONCE + 1)
+            )
+            taken = take_each(buffer, [*groups, staying] if count else groups)
+            yield from islice(taken, len(groups))
+            held = list(taken)
+            del buffer

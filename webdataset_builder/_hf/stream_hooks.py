@@ -14,12 +14,13 @@ from .features import adopt
 from .patches import Patches, Stock
 from .rows import Formatted, FormattedTables
 from .source import sources_of
-from .steps import Filter, Rename
+from .steps import Filter, Rename, buffer_shuffled
 from .values import holds_media
 
 
 def wrap_streams(patches: Patches) -> None:
     patches.wrap(host.FormattedExamplesIterable, "__init__", _take_over_formatting)
+    patches.wrap(host.BufferShuffledExamplesIterable, "_iter_arrow", _shuffle_tables)
     wrap = partial(patches.wrap, datasets.IterableDataset)
     wrap("__init__", _refuse_second_split)
     wrap("__iter__", _iter_rows)
@@ -51,6 +52,16 @@ def _take_over_formatting(stock: Stock, self: Any, *arguments: Any, **keywords: 
         self.__class__ = Formatted
     elif isinstance(inner, host.RebatchedArrowExamplesIterable) and inner.ex_iterable.iter_arrow:
         self.__class__ = FormattedTables
+
+
+def _shuffle_tables(stock: Stock, self: Any) -> Any:
+    """Stock's copies its whole buffer several times over, and arrays number by number."""
+    if not _is_ours(self):
+        return stock(self)
+    tables = (table for _, table in self.ex_iterable.iter_arrow())
+    return (
+        (0, t) for t in buffer_shuffled(tables, self.buffer_size, copy.deepcopy(self.generator))
+    )
 
 
 def _refuse_second_split(stock: Stock, self: Any, *arguments: Any, **keywords: Any) -> None:

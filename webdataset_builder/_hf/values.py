@@ -14,6 +14,7 @@ from .._columns.types import MEDIA_STORAGE
 from .._tar.spans import Ints
 from .schemas import LISTS, array_ndim
 
+Row = dict[str, Any]
 DecodeAll = Callable[[list[Any], Any], list[Any]]
 
 

@@ -12,14 +12,15 @@ import pyarrow as pa
 
 from .._columns.selection import Selection
 from .._columns.table import Conversion
-from .._columns.types import Media, Schema, arrow_type, join_schemas
+from .._columns.types import Array, Media, Schema, arrow_type, join_schemas
 from .._errors import SchemaError, WebDatasetError
 from .._options import DefaultCount
 from .._order.plan import Span
 from .._tar.members import BLOCK
-from .._tar.samples import Samples, check_field_count
+from .._tar.samples import check_field_count
 from .part import Shard
-from .reader import Piece, Reader, settle
+from .pieces import Piece, settle
+from .reader import Reader
 from .report import Report
 
 DEFAULT_BYTES = 16 << 20
@@ -48,18 +49,17 @@ def infer_schema(reader: Reader, splits: Sequence[Sequence[Shard]]) -> Schema:
 
 def _infer_split(reader: Reader, shards: Sequence[Shard], schema: Schema) -> Schema:
     def open_types() -> Schema:
-        """Media need no second look, and left out of the schema they are not copied."""
-        return {name: type_ for name, type_ in schema.items() if not isinstance(type_, Media)}
+        """What is left out of the schema is typed, but not copied into a table."""
+        return {n: type_ for n, type_ in schema.items() if not isinstance(type_, Media | Array)}
 
     if reader.options.infer_samples != "all":
-        reader = reader.divided(sys.maxsize)
-        reader.opens_ahead = False
+        reader = reader.sampling()
     report, grouping = _FirstDamage(reader), _GroupingCheck(reader.selection)
     pieces = _first_pieces(reader, shards, report)
     with closing(reader.conversions(pieces, shards, open_types, type_unknown=True)) as conversions:
         for piece, conversion in conversions:
             schema = _widened(schema, piece, conversion)
-            grouping.add(piece.source.url, piece.part.chunk.samples)
+            grouping.add(piece)
     if report.damage and not schema and reader.options.on_error == "raise":
         raise report.damage
     grouping.check()
@@ -147,16 +147,20 @@ class _GroupingCheck:
         self._has_pairs = False
         self._examples: dict[object, tuple[str, str]] = {}
 
-    def add(self, url: str, samples: Samples) -> None:
+    def add(self, piece: Piece) -> None:
+        samples = piece.part.chunk.samples
         self._has_pairs |= len(samples.members) > len(samples)
         if self._has_pairs:
             return
+        urls, homes = piece.urls()
         for code, row in zip(*np.unique(samples.field, return_index=True), strict=True):
             name, field = samples.members.name(row), samples.fields[code]
             is_notice = posixpath.basename(name).upper().startswith(("README", "LICENSE"))
             if self._selection.columns_of(field) and not is_notice:
                 codec = self._selection.codec(field)
-                self._examples.setdefault((codec.decode, codec.type), (url, name))
+                self._examples.setdefault(
+                    (codec.decode, codec.type), (urls[homes[samples.owner[row]]], name)
+                )
 
     def check(self) -> None:
         if not self._has_pairs and len(self._examples) > 1:

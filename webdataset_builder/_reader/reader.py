@@ -1,71 +1,39 @@
 """The one reader. Streams, cache builds, Ray and the command line all draw their tables from it."""
 
 import copy
-import sys
 from collections.abc import Callable, Collection, Generator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from itertools import takewhile
 
-import numpy as np
 import pyarrow as pa
 
 from .._columns.selection import Selection
 from .._columns.table import Conversion, convert
 from .._columns.types import Schema
-from .._errors import DamagedShardError, ShardError, WebDatasetError, public_url
+from .._errors import public_url
 from .._options import Options
 from .._order.plan import Span
 from .._storage.access import Access
-from .._storage.source import Source
 from .._storage.storage import Storage, is_local
 from .._tar.keys import KEY
-from .._tar.spans import Ints
 from .._threads import ordered_map, thread_count
+from .bundles import MOST_BUNDLED, Bundle, read_bundle
 from .indexes import Indexes
 from .inflate import bounded_parts
-from .part import Part, Position, Shard, stamp_of
+from .part import Part, Position, Shard
+from .pieces import START, Batch, Cursor, Piece, settle
 from .references import references_to
 from .report import Report
 from .shard_reader import ShardReader
+from .span_reader import span_parts
 
-PART_SIZE = 8 << 20
+PART_SIZE = 16 << 20
 SMALLEST_PART_SIZE = 2 << 20
 MOST_OPENED_AHEAD = 4
-
-
-class Cursor(NamedTuple):
-    """Where a pass over some spans stands. Without a position, at the start of the span."""
-
-    span: int = 0
-    position: Position | None = None
-
-
-START = Cursor()
-
-
-class Piece(NamedTuple):
-    """A part, and where it comes from."""
-
-    span: int
-    source: Source
-    part: Part
-
-    def cursor(self, row: int) -> Cursor:
-        position = self.part.position(row)
-        if position is None:
-            return Cursor(self.span + 1)
-        return Cursor(self.span, position._replace(stamp=stamp_of(self.source)))
-
-
-class Batch(NamedTuple):
-    table: pa.Table
-    piece: Piece
-    rows: Ints
-    """Which of the piece's samples the table holds."""
-    reach: int
-    """How many of the piece's samples are accounted for."""
+# Each holds a part or two, and more would only queue for the GIL.
+MOST_THREADS = 3
 
 
 class Reader:
@@ -76,8 +44,7 @@ class Reader:
         self.selection = Selection(options, declared)
         self.storage = Storage(access, options.mmap)
         self.indexes = Indexes(self.storage, options, cache_dir)
-        self.opens_ahead = True
-        self.spools = False
+        self._looks_ahead = True
         self._share = 1
 
     def divided(self, count: int) -> "Reader":
@@ -85,6 +52,23 @@ class Reader:
         reader = copy.copy(self)
         reader._share *= count
         return reader
+
+    def sampling(self) -> "Reader":
+        """One that will stop early, and so does nothing ahead of need."""
+        reader = copy.copy(self)
+        reader._looks_ahead = False
+        return reader
+
+    @property
+    def _threads(self) -> int:
+        threads = thread_count(self.options.num_threads) if self._looks_ahead else 1
+        return max(1, min(MOST_THREADS, threads // self._share))
+
+    def _part_size(self, are_local: bool) -> int:
+        # A remote part is held three times: as read-ahead, as bytes and as a table.
+        size = PART_SIZE if are_local else PART_SIZE // 2 * self._looks_ahead
+        size = max(SMALLEST_PART_SIZE, size // self._share)
+        return 4 * size if self.options.media == "reference" else size  # Most is never read.
 
     def narrowed(self, columns: Collection[str]) -> "Reader":
         """A reader that fetches and decodes only these of its columns."""
@@ -104,35 +88,47 @@ class Reader:
         required: Collection[str] = (),
         cursor: Cursor = START,
     ) -> Generator[Piece, None, None]:
-        part_size = max(SMALLEST_PART_SIZE, PART_SIZE // self._share)
-        if self.options.media == "reference":
-            part_size *= 4  # Most of those bytes are never read.
-        ahead = self.opens_ahead * max(1, MOST_OPENED_AHEAD // self._share)
-        settings = self.selection, required, part_size, ahead, report, self.spools
+        part_size = self._part_size(is_local(shards[0].url))
+        ahead = self._looks_ahead * max(1, MOST_OPENED_AHEAD // self._share)
+        settings = self.selection, required, part_size, ahead, self._threads > 1, report
         with closing(ShardReader(self.storage, self.indexes, *settings)) as reader:
-            for number in range(cursor.span, len(spans)):
+            number, position = cursor
+            while number < len(spans):
+                found = None if position or required else self._bundle(shards, spans, number)
+                if found:
+                    bundle, whole = found
+                    for part in bounded_parts(whole, self.selection):
+                        yield Piece(number, bundle.sources[0], part, bundle)
+                    number += len(bundle.sources)
+                    continue
                 span, shard = spans[number], shards[spans[number].shard]
                 upcoming = [shards[later.shard] for later in spans[number + 1 : number + 1 + ahead]]
                 source = self.storage.source(shard.url)
-                start = (number == cursor.span and cursor.position) or Position(span.start)
-                reached = start.sample
-                try:
-                    for whole in _span_parts(reader, shard, source, span, start, upcoming):
-                        for part in bounded_parts(whole, self.selection):
-                            yield Piece(number, source, part)
-                        reached = whole.first + len(whole)
-                except DamagedShardError as error:
-                    _check_resume(source, start)
-                    report.bad_shard(error.in_shard(shard.url), reached)
-                except WebDatasetError as error:
-                    error.in_shard(error.shard or shard.url)
-                    raise
+                start = position or Position(span.start)
+                for part in span_parts(reader, shard, source, span, start, upcoming):
+                    yield Piece(number, source, part)
+                number, position = number + 1, None
+
+    def _bundle(
+        self, shards: Sequence[Shard], spans: Sequence[Span], first: int
+    ) -> tuple[Bundle, Part] | None:
+        """Bundles start at fixed places, so that a resumed run forms the same ones."""
+        if first % MOST_BUNDLED:
+            return None
+
+        def is_plain(span: Span) -> bool:
+            shard = shards[span.shard]
+            return span == Span(span.shard) and not (shard.sidecar or shard.keeps_index)
+
+        plain = takewhile(is_plain, spans[first : first + MOST_BUNDLED])
+        return read_bundle((self.storage.source(shards[s.shard].url) for s in plain), self.options)
 
     def convert(self, piece: Piece, schema: Schema, type_unknown: bool = False) -> Conversion:
-        url, references = piece.source.url, partial(references_to, piece.source)
+        urls, homes = piece.urls()
         if self.options.media == "reference":
-            url = public_url(url)  # Such a table is stored, and no signature may be.
-        return convert(piece.part.chunk, url, schema, self.selection, references, type_unknown)
+            urls = list(map(public_url, urls))  # Such a table is stored, and no signature may be.
+        column, references = pa.array(urls).take(homes), partial(references_to, piece.source)
+        return convert(piece.part.chunk, column, schema, self.selection, references, type_unknown)
 
     def conversions(
         self,
@@ -145,9 +141,9 @@ class Reader:
             return piece, self.convert(piece, schema(), type_unknown)
 
         # Looking ahead in a remote shard would hold finished rows back while the network stalls.
-        threads = thread_count(self.options.num_threads) if is_local(shards[0].url) else 1
+        threads = self._threads if is_local(shards[0].url) else 1
         with closing(pieces):
-            yield from ordered_map(work, pieces, max(1, threads // self._share))
+            yield from ordered_map(work, pieces, threads, _is_light)
 
     def batches(
         self,
@@ -164,71 +160,5 @@ class Reader:
                 yield from settle(piece, conversion, report)
 
 
-def settle(piece: Piece, conversion: Conversion, report: Report) -> Generator[Batch, None, None]:
-    """Applies `on_error` and `on_unknown_field` to a conversion."""
-    options, url = report.options, piece.source.url
-    table, problems = conversion.table, sorted(conversion.problems.items())
-    reach, fatal = len(table), None
-    if problems and options.on_error == "raise":
-        reach, fatal = problems[0]
-    for name, (sample, error) in conversion.unknown.items():
-        if sample < reach and options.on_unknown_field == "raise":
-            reach, fatal = sample, error
-        elif sample < reach:
-            report.unknown_field(name, error.in_shard(url))
-    rows, bad = np.arange(reach), [sample for sample, _ in problems if sample < reach]
-    for sample in bad:
-        report.bad_sample(conversion.problems[sample].in_shard(url))
-    if bad:
-        rows = np.delete(rows, bad)
-    yield Batch(table.take(rows) if bad else table.slice(0, reach), piece, rows, reach)
-    if fatal:
-        raise fatal.in_shard(url)
-
-
-def _span_parts(
-    reader: ShardReader,
-    shard: Shard,
-    source: Source,
-    span: Span,
-    start: Position,
-    upcoming: Sequence[Shard],
-) -> Generator[Part, None, None]:
-    """Exactly the span's samples. One that ends its shard is read on, to prove the count."""
-    stop = sys.maxsize if span.stop is None else span.stop
-    is_last = span.stop in (None, shard.count)
-    reached = start.sample
-    with closing(
-        reader.parts(shard, source, start, sys.maxsize if is_last else stop, upcoming)
-    ) as parts:
-        for part in parts:
-            end = part.first + len(part)
-            if end > stop and is_last:
-                raise _miscounted(shard, "more")
-            if end <= reached:
-                continue
-            part = part.cut(reached - part.first, min(end, stop) - part.first)
-            if reached == start.sample:
-                _check_resume(source, start, part)
-            reached = part.first + len(part)
-            if reached == stop and not is_last:
-                yield part.last()
-                return
-            yield part
-    _check_resume(source, start)
-    if reached < (span.stop or 0):
-        raise _miscounted(shard, "fewer")
-
-
-def _check_resume(source: Source, start: Position, part: Part | None = None) -> None:
-    if start.stamp is None:
-        return
-    key = (part.position(0) or start).key if part else None
-    if start.stamp != stamp_of(source) or (None not in (key, start.key) and key != start.key):
-        cause = "the shard has changed since the state was saved"
-        raise ShardError(cause, "Restore the shard, or start the epoch anew").in_shard(source.url)
-
-
-def _miscounted(shard: Shard, than: str) -> ShardError:
-    cause = f"the shard holds {than} samples than the {shard.count} that were counted for it"
-    return ShardError(cause, "Correct or delete its count file or index")
+def _is_light(piece: Piece) -> bool:
+    return len(piece.part.chunk.data) < PART_SIZE // 16

@@ -15,8 +15,10 @@ from .._tar.scanner import Scanner
 from .._tar.spans import Bytes
 from .tar_stream import TarStream, Window, shard_compression
 
-WIDE_WINDOW = 4 << 20
-NARROW_WINDOW = 16 << 10
+# A window should hold enough members to repay the array operations on it, and few enough for them
+# to stay in the processor's cache.
+MEMBERS_PER_WINDOW = 8192
+NARROW_WINDOW, FIRST_WINDOW, WIDE_WINDOW = 16 << 10, 8 << 20, 64 << 20
 # Members this far apart are cheaper to hop between than to search for.
 HOP = 512 << 10
 
@@ -54,7 +56,7 @@ def scan_plain(source: Source) -> Scan:
 
 def walk(scanner: Scanner, read: Callable[[int, int], Bytes], size: int, is_whole: bool) -> Members:
     """Feeds the scanner `size` bytes that can be read in any order."""
-    found, width = [], WIDE_WINDOW
+    found, width = [], FIRST_WINDOW
     while True:
         start = scanner.position
         stop = min(size, start + max(width, scanner.needed))
@@ -62,8 +64,10 @@ def walk(scanner: Scanner, read: Callable[[int, int], Bytes], size: int, is_whol
         found.append(scanner.feed(window))
         if scanner.damage or stop == size:
             break
-        is_sparse = len(found[-1]) and scanner.position - start > HOP * len(found[-1])
-        width = NARROW_WINDOW if is_sparse else min(WIDE_WINDOW, 4 * width)
+        spacing = (scanner.position - start) // max(1, len(found[-1]))
+        width = min(WIDE_WINDOW, 16 * width, max(NARROW_WINDOW, spacing * MEMBERS_PER_WINDOW))
+        if spacing > HOP and len(found[-1]):
+            width = NARROW_WINDOW
     if is_whole:
         scanner.finish(size, window[scanner.position - start :])
     return Members.join(found)

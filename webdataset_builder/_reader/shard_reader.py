@@ -3,6 +3,7 @@
 import tempfile
 from collections import deque
 from collections.abc import Collection, Generator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice
@@ -23,6 +24,8 @@ from .tar_stream import TarStream
 
 # The next shards are opened when less than this is left of the present one.
 LEAD = 32 << 20
+# Leaving a loop waits for a scan that is under way.
+LARGEST_SCANNED_AHEAD = 1 << 30
 
 
 @dataclass
@@ -36,14 +39,16 @@ class ShardReader:
     """Samples without one of these columns do not count as samples."""
     part_size: int
     most_opened_ahead: int
+    scans_ahead: bool
     report: Report
-    spools: bool = False
-    """Whether shards that allow only one pass are copied to a file first, and so regrouped."""
 
     def __post_init__(self) -> None:
         self._opened: deque[Download] = deque()
+        self._scanner = ThreadPoolExecutor(1, thread_name_prefix="webdataset_builder")
+        self._scan: Future[Index | None] | None = None
 
     def close(self) -> None:
+        self._scanner.shutdown()
         while self._opened:
             self._opened.pop().close()
 
@@ -51,19 +56,22 @@ class ShardReader:
         self, shard: Shard, source: Source, start: Position, stop: int, upcoming: Sequence[Shard]
     ) -> Generator[Part, None, None]:
         """The parts from `start` on. Parts may hold samples before `start`, and from `stop` on."""
+        if self._scan:
+            wait([self._scan])  # It leaves its index with `indexes`, and its error to come again.
         index = self.indexes.get(shard, source) if start.offset is None else None
+        self._scan = None
         number = start.sample
         try:
             if index and not index.listing.compressed:
                 parts = self._indexed(source, index, number, stop)
-            elif self.spools:
-                parts = self._spooled(source, number, stop)
             else:
                 parts = self._sequential(source, start, upcoming)
             with closing(parts):
                 for part in parts:
                     number = max(number, part.first + len(part))
                     yield part
+                    if self.scans_ahead and upcoming and part.following and not self._scan:
+                        self._scan_ahead(upcoming[0])
         except NeedsRandomAccess:
             yield from self._spooled(source, number, stop)
 
@@ -107,6 +115,14 @@ class ShardReader:
             if not isinstance(following, RemoteFile) or shard.sidecar or shard.keeps_index:
                 return
             self._opened.append(following.open(0, self.part_size))
+
+    def _scan_ahead(self, shard: Shard) -> None:
+        def scan() -> Index | None:
+            source = self.storage.source(shard.url)
+            is_quick = source.is_local and (source.stat().size or 0) <= LARGEST_SCANNED_AHEAD
+            return self.indexes.get(shard, source) if is_quick else None
+
+        self._scan = self._scanner.submit(scan)
 
     def _spooled(self, source: Source, start: int, stop: int) -> Generator[Part, None, None]:
         stream = TarStream(source, source.open(), 0, self.selection.options.key_rule)

@@ -8,10 +8,11 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from .._columns.take import take_each
 from .._order.plan import Span, sample_count
 from .._order.windows import Windows
 from .._tar.spans import Ints
-from .reader import START, Batch, Cursor
+from .pieces import START, Batch, Cursor
 
 # A window is read, and handed out, in steps of about this size. The next one fills as this one
 # empties, so reading never pauses and memory stays near one window.
@@ -89,23 +90,23 @@ class _Window:
     def _sort_in(self, table: pa.Table, places: Ints, size: int) -> None:
         self.rows, self.bytes = self.rows + len(table), self.bytes + table.nbytes
         bins = places * len(self._bins) // size
-        for number in np.unique(bins):
-            rows = np.flatnonzero(bins == number)
-            part = table if len(rows) == len(table) else table.take(rows)
-            self._bins[number].append((part, places[rows]))
+        groups = [np.flatnonzero(bins == number) for number in np.unique(bins)]
+        parts = take_each(table, groups) if len(self._bins) > 1 else [table]
+        for rows, part in zip(groups, parts, strict=True):
+            self._bins[bins[rows[0]]].append((part, places[rows]))
 
     def drain(self) -> Iterator[pa.Table]:
         while self._bins:
             if arrived := self._bins.pop(0):
                 table, places = _joined(arrived)
                 del arrived
-                table = table.take(places.argsort())
+                [table] = take_each(table, [places.argsort()])
                 yield table
 
 
 def _joined(pieces: list[tuple[pa.Table, Ints]]) -> tuple[pa.Table, Ints]:
     tables, places = zip(*pieces, strict=True)
-    return pa.concat_tables(tables).combine_chunks(), np.concatenate(places)
+    return pa.concat_tables(tables), np.concatenate(places)
 
 
 def _steps(window_bytes: int) -> int:

@@ -27,7 +27,8 @@ from .._storage.storage import is_local
 from .counts import counted, split_spans
 from .inference import whole
 from .part import Position, Shard
-from .reader import Batch, Cursor, Reader
+from .pieces import Batch, Cursor
+from .reader import Reader
 from .report import Report
 from .shuffle import Place, shuffled_tables
 
