@@ -6,7 +6,8 @@ import shutil
 import tempfile
 
 _home = tempfile.mkdtemp(prefix="webdataset-builder-tests-")
-atexit.register(lambda owner=os.getpid(): os.getpid() == owner and shutil.rmtree(_home, True))
+_owner = os.getpid()
+atexit.register(lambda: os.getpid() == _owner and shutil.rmtree(_home, True))
 os.environ.update(
     HF_HOME=_home,
     HF_UPDATE_DOWNLOAD_COUNTS="0",

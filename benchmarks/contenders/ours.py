@@ -32,7 +32,7 @@ class Ours(Pipelines):
         from webdataset_builder._order.plan import rank_spans
 
         counts = np.random.default_rng(0).integers(5_000, 15_001, size=100_000)
-        return len(rank_spans(counts, rank=512, world_size=1024, seed=0, epoch=1))
+        return len(rank_spans(counts, rank=512, world_size=1024, remainder="pad", seed=0, epoch=1))
 
 
 TASKS = Ours(_load)

@@ -99,7 +99,7 @@ def test_a_remote_resume_seeks(remote):
     remote.server.forget()
     assert keys(stream) == rest == [f"{number:05d}" for number in range(165, 170)]
     (request,) = gets(remote.server)
-    assert int(request.range[6:-1]) > len(data) / 2
+    assert int(request.range[6:-1]) > len(data) * 0.9
 
 
 def test_a_local_resume_seeks(tmp_path, monkeypatch):
@@ -111,7 +111,7 @@ def test_a_local_resume_seeks(tmp_path, monkeypatch):
         spy = lambda self, start=0, *more, m=method: starts.append(start) or m(self, start, *more)  # noqa: E731
         monkeypatch.setattr(LocalFile, name, spy)
     assert keys(stream) == rest
-    assert min(starts) > path.stat().st_size / 2
+    assert min(starts) > path.stat().st_size * 0.9
 
 
 def test_load_checks_a_long_list_in_parallel_and_with_retries(http, pauses):

@@ -28,6 +28,7 @@ from datasets.iterable_dataset import (
     BufferShuffledExamplesIterable,
     FormattedExamplesIterable,
     RebatchedArrowExamplesIterable,
+    SelectColumnsIterable,
 )
 from datasets.iterable_dataset import (
     _BaseExamplesIterable as BaseExamplesIterable,
@@ -47,6 +48,7 @@ __all__ = [
     "Hasher",
     "Key",
     "RebatchedArrowExamplesIterable",
+    "SelectColumnsIterable",
     "TypedSequence",
     "cast_array_to_feature",
     "cast_to_python_objects",

@@ -7,6 +7,7 @@ by itself. State follows the rows handed out: that of the chain before a table, 
 import copy
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
+from itertools import islice
 from typing import Any
 
 import datasets
@@ -20,11 +21,13 @@ from .casts import cast_table, cast_value
 from .decoding import name_sample_in
 from .features import adopt
 from .row_maker import BYTES_AT_ONCE, RowMaker
-from .source import sources_of
+from .source import ShardsIterable, sources_of
+from .steps import Rename
 from .tensors import FAST_FORMATS, Tensors
 from .values import Row, one_array
 
 MOST_GATHERED = 64
+MARKS_PER_TABLE = 64
 
 
 class Formatted(host.FormattedExamplesIterable):
@@ -84,20 +87,25 @@ class FormattedTables(Formatted):
 
     def _rows(self, state: dict[str, Any]) -> Generator[Row | None, None, None]:
         maker = RowMaker(self._our_features(), self._tensors())
-        for table in self._tables(state):
-            yield from maker.rows(table)
+        for table, mark in self._tables(state):
+            stride = len(table) // MARKS_PER_TABLE + 1
+            with closing(maker.rows(table)) as rows:
+                for _ in range(0, len(table), stride):
+                    yield from islice(rows, stride)
+                    mark()
 
     def _iter_arrow(self) -> Iterator[tuple[int, pa.Table]]:
         state = self._state_dict or self._init_state_dict()
         size = max(0, self.ex_iterable.batch_size or 0) or np.inf
         pieces: list[pa.Table] = []
         room = size
-        for table in self._tables(state):
+        for table, mark in self._tables(state):
             while len(table):
                 pieces.append(table.slice(0, min(room, len(table))))
                 table, room = table.slice(len(pieces[-1])), room - len(pieces[-1])
                 state["rows"] += len(pieces[-1])
                 if not room:
+                    mark()
                     yield 0, pa.concat_tables(pieces)
                     pieces, room = [], size
         if pieces and not self.ex_iterable.drop_last_batch:
@@ -125,21 +133,43 @@ class FormattedTables(Formatted):
                 raise
             yield batch
 
-    def _tables(self, state: dict[str, Any]) -> Iterator[pa.Table]:
+    def _tables(self, state: dict[str, Any]) -> Iterator[tuple[pa.Table, Callable[[], None]]]:
+        """Each table, with a function that moves the saved byte up to the rows handed out."""
         chain, skip = self.ex_iterable.ex_iterable, state["rows"]
         chain.load_state_dict(state["tables"])
-        live = chain._state_dict
-        tables = (table for _, table in chain.iter_arrow())
+        live, keeps_rows = chain._state_dict, _keeps_rows(chain)
+        keyed = chain.iter_arrow()
         if features := self.features:
             schema = features.arrow_schema
-            tables = _gathered(cast_table(table, features, schema) for table in tables)
-        for table in tables:
+            keyed = ((key, cast_table(table, features, schema)) for key, table in keyed)
+            keyed = keyed if keeps_rows else _gathered(keyed)
+        for key, table in keyed:
             if skip < len(table):
-                yield table.slice(skip)
-            if skip <= len(table):
-                state["tables"], state["rows"] = copy.deepcopy(live), 0
+                yield table.slice(skip), _marker(state, key if keeps_rows else None, len(table))
             skip = max(0, skip - len(table))
+            state["tables"], state["rows"] = copy.deepcopy(live), skip
         state["tables"], state["rows"] = copy.deepcopy(live), 0
+
+
+def _keeps_rows(chain: Any) -> bool:
+    """Whether the chain's rows, and its state, are those of one of our sources."""
+    while isinstance(chain, Rename | host.SelectColumnsIterable):
+        chain = chain.ex_iterable
+    return isinstance(chain, ShardsIterable)
+
+
+def _marker(
+    state: dict[str, Any], within: Callable[[int], Any] | None, length: int
+) -> Callable[[], None]:
+    marked = 0
+
+    def mark() -> None:
+        nonlocal marked
+        if within and marked + state["rows"] < length:
+            marked += state["rows"]
+            state["tables"]["checkpoint"], state["rows"] = within(marked), 0
+
+    return mark
 
 
 def _stand_ins(row: Row, state: dict[str, Any]) -> Iterator[tuple[int, Row]]:
@@ -149,24 +179,24 @@ def _stand_ins(row: Row, state: dict[str, Any]) -> Iterator[tuple[int, Row]]:
         yield 0, dict(row)
 
 
-def _gathered(tables: Iterator[pa.Table]) -> Generator[pa.Table, None, None]:
+def _gathered(tables: Iterator[tuple[Any, pa.Table]]) -> Iterator[tuple[None, pa.Table]]:
     """Interleaving gives each row a table of its own, which is too slow to convert by itself."""
     pending: list[pa.Table] = []
     size = 0
     try:
-        for table in tables:
+        for _, table in tables:
             pending.append(table)
             is_single = len(table) == 1
             size += table.nbytes if is_single else 0
             if not is_single or len(pending) == MOST_GATHERED or size >= BYTES_AT_ONCE:
                 gathered, pending, size = pa.concat_tables(pending), [], 0
-                yield gathered
+                yield None, gathered
     except Exception:
         if pending:
-            yield pa.concat_tables(pending)
+            yield None, pa.concat_tables(pending)
         raise
     if pending:
-        yield pa.concat_tables(pending)
+        yield None, pa.concat_tables(pending)
 
 
 def _is_typed(chain: Any) -> bool:

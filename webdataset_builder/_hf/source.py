@@ -11,7 +11,7 @@ import datasets
 import numpy as np
 import pyarrow as pa
 
-from .._reader.stream import Checkpoint, Stream
+from .._reader.stream import Delivery, Stream
 from . import host
 from .features import Origin
 from .schemas import conformed
@@ -33,7 +33,7 @@ class ShardsIterable(host.BaseExamplesIterable):
         self._sleep_on_threads_shutdown = False
 
     @property
-    def iter_arrow(self) -> Callable[[], Iterator[tuple[int, pa.Table]]]:
+    def iter_arrow(self) -> Callable[[], Iterator[tuple[Any, pa.Table]]]:
         from .hooks import install
 
         install()  # `datasets` asks for this before every pass, also after `unregister()`.
@@ -43,17 +43,18 @@ class ShardsIterable(host.BaseExamplesIterable):
     def num_shards(self) -> int:
         return self.stream.part_count
 
-    def _iter_arrow(self) -> Iterator[tuple[int, pa.Table]]:
+    def _iter_arrow(self) -> Iterator[tuple[Any, pa.Table]]:
+        """The key of a table, which `datasets` only passes on, is its `Delivery.within`."""
         state = self._checked_state()
         with closing(self._tables(state)) as tables:
-            for table, checkpoint in tables:
+            for table, checkpoint, within in tables:
                 state["checkpoint"], state["rows"] = checkpoint, 0
-                yield 0, table
+                yield within, table
 
     def __iter__(self) -> Iterator[tuple[int, dict[str, Any]]]:
         state, features = self._checked_state(), self._features
         with closing(self._tables(state)) as tables:
-            for table, checkpoint in tables:
+            for table, checkpoint, _ in tables:
                 columns = [
                     python_values(one_array(table[name]), features[name]) for name in features
                 ]
@@ -62,14 +63,15 @@ class ShardsIterable(host.BaseExamplesIterable):
                     yield 0, row
                 state["checkpoint"], state["rows"] = checkpoint, 0
 
-    def _tables(self, state: dict[str, Any]) -> Generator[tuple[pa.Table, Checkpoint], None, None]:
+    def _tables(self, state: dict[str, Any]) -> Generator[Delivery, None, None]:
         schema, skip = self._features.arrow_schema, state["rows"]
         with closing(self.stream.tables(state["checkpoint"])) as tables:
             # At exit, Python would close an unfinished pass only after emptying our modules.
             weakref.finalize(tables, _close, weakref.ref(tables))
-            for table, checkpoint in tables:
+            for table, checkpoint, within in tables:
                 if skip < len(table):
-                    yield conformed(table.slice(skip), self._features, schema), checkpoint
+                    rest = conformed(table.slice(skip), self._features, schema)
+                    yield Delivery(rest, checkpoint, None if skip else within)
                 skip = max(0, skip - len(table))
 
     def _init_state_dict(self) -> dict[str, Any]:

@@ -29,6 +29,8 @@ from .part import Shard
 from .scan import is_plain_local_tar, scan, scan_plain
 from .tar_stream import shard_compression
 
+MOST_HELD, MOST_HELD_MEMBERS = 64, 500_000
+
 
 class Indexes:
     def __init__(self, storage: Storage, options: Options, cache_dir: str) -> None:
@@ -36,6 +38,8 @@ class Indexes:
         # Lanes share a shard's index while they live, and the first pass takes over inference's.
         self._live: WeakValueDictionary[object, Index] = WeakValueDictionary()
         self._latest: Index | None = None
+        # Planning scans shards just before they are read. A fresh index needs no second look.
+        self._planned: list[Index] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Indexes, (self._storage, self._options, self._cache_dir)
@@ -46,6 +50,9 @@ class Indexes:
         index = self._live.get(key) or self.from_sidecar(shard)
         if index is None and shard.keeps_index:
             index = self._kept(source)
+            held = sum(len(each.listing.members) for each in (*self._planned, index))
+            if not index.stored and held <= MOST_HELD_MEMBERS and len(self._planned) < MOST_HELD:
+                self._planned.append(index)
         elif index is None and is_plain_local_tar(source):
             listing, scanner = scan_plain(source)
             index = Index(listing, self._options, scanner)

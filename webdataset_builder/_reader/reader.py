@@ -29,11 +29,11 @@ from .report import Report
 from .shard_reader import ShardReader
 from .span_reader import span_parts
 
-PART_SIZE = 16 << 20
+PART_SIZE = 12 << 20
 SMALLEST_PART_SIZE = 2 << 20
 MOST_OPENED_AHEAD = 4
 # Each holds a part or two, and more would only queue for the GIL.
-MOST_THREADS = 3
+MOST_THREADS = 2
 
 
 class Reader:

@@ -3,11 +3,11 @@
 import hashlib
 import json
 import re
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any, TypeAlias
+from functools import cached_property, partial
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -46,6 +46,14 @@ _DIGESTS = {
     "columns": "other columns",
     "division": "another order of shards, or another share of them (workers, nodes or reshard)",
 }
+
+
+class Delivery(NamedTuple):
+    table: pa.Table
+    checkpoint: Checkpoint
+    """Resumes after the table."""
+    within: Callable[[int], Checkpoint] | None
+    """Resumes after so many of its rows, without reading them again. Not in a shuffled order."""
 
 
 @dataclass(frozen=True)
@@ -151,12 +159,8 @@ class Stream:
                     "then, or start the epoch anew."
                 )
 
-    def tables(
-        self, saved: Checkpoint | None
-    ) -> Generator[tuple[pa.Table, Checkpoint], None, None]:
-        """Each table, with the checkpoint that resumes after it.
-
-        Lap 0 reads the share. If it `refills`, lap 1 repeats rows of the share to make up for those
+    def tables(self, saved: Checkpoint | None) -> Generator[Delivery, None, None]:
+        """Lap 0 reads the share. If it `refills`, lap 1 repeats rows of it to make up for those
         that were skipped, and where too few of them are readable, later laps draw on all shards.
         """
         delivered, lap, place = _parsed(saved) if saved else (0, 0, Place())
@@ -167,12 +171,13 @@ class Stream:
             report.is_muted = lap > 0
             is_barren = place == Place()
             with closing(report), closing(self._lap(spans, place, report)) as tables:
-                for table, place in tables:
+                for table, place, batch in tables:
                     if lap:
                         table = table.slice(0, planned - delivered)
                     if len(table):
+                        within = batch and partial(_checkpoint_within, batch, delivered, lap)
                         delivered, is_barren = delivered + len(table), False
-                        yield table, [delivered, lap, *_flat(place)]
+                        yield Delivery(table, [delivered, lap, *_flat(place)], within)
                     if lap and delivered == planned:
                         return
             if lap >= 2 and is_barren:
@@ -181,13 +186,13 @@ class Stream:
 
     def _lap(
         self, spans: Sequence[Span], place: Place, report: Report
-    ) -> Generator[tuple[pa.Table, Place], None, None]:
+    ) -> Generator[tuple[pa.Table, Place, Batch | None], None, None]:
         options, reader = self.reader.options, self.reader
         if not options.shuffle:
             batches = reader.batches(self.shards, spans, self.schema, report, *place.cursors)
             with closing(batches):
                 for batch in batches:
-                    yield batch.table, Place([batch.piece.cursor(batch.reach)])
+                    yield batch.table, Place([batch.piece.cursor(batch.reach)]), batch
             return
 
         def open_lane(lane: Sequence[Span], cursor: Cursor) -> Generator[Batch, None, None]:
@@ -196,7 +201,9 @@ class Stream:
 
         seeds = options.seed, self.epoch, options.rank, *(index for index, _ in self.cuts)
         windows = Windows(list(spans), options.shuffle, seeds)
-        yield from shuffled_tables(windows, place, open_lane)
+        with closing(shuffled_tables(windows, place, open_lane)) as tables:
+            for table, after in tables:
+                yield table, after, None
 
 
 def _name(reader: Reader, url: str) -> str:
@@ -206,6 +213,10 @@ def _name(reader: Reader, url: str) -> str:
     if url.startswith("hf://"):  # The revision changes with every edit of a dataset's card.
         return re.sub(r"@[^/]+", "", url, count=1)
     return public_url(url)  # Signatures expire.
+
+
+def _checkpoint_within(batch: Batch, delivered: int, lap: int, rows: int) -> Checkpoint:
+    return [delivered + rows, lap, *_flat(Place([batch.piece.cursor(int(batch.rows[rows]))]))]
 
 
 def _flat(place: Place) -> list[Any]:
