@@ -88,6 +88,10 @@ def main():
         dist.init_process_group("gloo")
         model = nn.parallel.DistributedDataParallel(network)
 
+    def save_for(epoch):
+        weights = {"model": network.state_dict(), "optimizer": optimizer.state_dict()}
+        save(arguments.checkpoint, {**weights, "epoch": epoch, "step": step}, loader)
+
     for epoch in range(first_epoch, arguments.epochs):
         dataset.set_epoch(epoch)  # Also before resuming: the state holds for its own epoch only.
         for batch in loader:
@@ -99,8 +103,8 @@ def main():
             report = f"rank {rank} epoch {epoch} step {step} from {batch['__key__'][0]}"
             print(f"{report} loss {loss.item():.4f}\n", end="", flush=True)
             if step % arguments.save_every == 0:
-                weights = {"model": network.state_dict(), "optimizer": optimizer.state_dict()}
-                save(arguments.checkpoint, {**weights, "epoch": epoch, "step": step}, loader)
+                save_for(epoch)
+        save_for(epoch + 1)
     if world_size > 1:
         dist.destroy_process_group()
 

@@ -11,7 +11,9 @@ OR_SKIP = "or pass on_error='skip' to leave it out"
 
 def public_url(url: str) -> str:
     """The URL without the parts that can hold a secret: user, password and query."""
-    return re.sub(r"(?<=://)[^/@]*@|\?.*", "", url) if re.search("https?://", url) else url
+    if re.search("https?://", url):
+        return re.sub(r"(?<=://)[^/]*@", "", url.partition("?")[0])
+    return re.sub(r"(?<=://)[^/]*:[^/]*@", "", url)
 
 
 class WebDatasetError(ValueError):

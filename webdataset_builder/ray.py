@@ -70,12 +70,13 @@ class _Datasource(ray.data.Datasource):
         sources = [reader.storage.source(shard.url) for shard in shards]
         sizes = [(s if s.is_local else sources[0]).stat().size or TASK_BYTES for s in sources]
         self._size = sum(sizes)
-        cores = int(ray.cluster_resources().get("CPU", 1)) if ray.is_initialized() else 1
+        cluster = ray.cluster_resources() if ray.is_initialized() else {}
+        cores = int(cluster.get("CPU") or os.cpu_count() or 1)
         share = -(-self._size // (task_count or 2 * cores))
         self._task_bytes = share if task_count else min(TASK_BYTES, max(SMALLEST_TASK_BYTES, share))
         # A little slack keeps shards of about the size of a task whole.
-        settings = reader.required(schema), self._task_bytes * 5 // 4
-        self._shards, pieces = split_spans(reader, shards, whole(shards), *settings)
+        required, size = reader.required(schema), self._task_bytes * 5 // 4
+        self._shards, pieces = split_spans(reader, shards, whole(shards), required, size)
         self._spans = [span for span, _ in pieces]
         self._sizes = np.array([size or sizes[span.shard] for span, size in pieces], np.int64)
 
@@ -92,8 +93,9 @@ class _Datasource(ray.data.Datasource):
         selected = self._projection_map
         names = [*self._schema, KEY, URL] if selected is None else list(selected) or [KEY]
         reader, schema = self._reader, self._schema
-        # Under the other values of `missing`, a column that is not selected still has its say.
-        if selected is not None and reader.options.missing == "null":
+        # Where samples can be left out, a column that is not selected still has its say.
+        options = reader.options
+        if selected is not None and (options.missing, options.on_error) == ("null", "raise"):
             schema = {name: type_ for name, type_ in schema.items() if name in names}
             reader = reader.narrowed(schema)
         arrow = storage_of({name: schema.get(name, STRING) for name in names})

@@ -1,6 +1,9 @@
 """NVIDIA DALI on the CPU. This module runs in DALI's own environment."""
 
+import contextlib
+import runpy
 import subprocess
+import sys
 import sysconfig
 from pathlib import Path
 
@@ -34,8 +37,19 @@ def torch_batches(run: Run) -> int:
     return _read(run, decode=True)
 
 
+def _wds2idx_calls(run: Run) -> list[list[str]]:
+    command = str(Path(sysconfig.get_path("scripts"), "wds2idx"))
+    return [[command, shard, f"{run.scratch}/{Path(shard).stem}.idx"] for shard in run.shards]
+
+
 def index(run: Run) -> int:
-    command = Path(sysconfig.get_path("scripts"), "wds2idx")
-    for shard in run.shards:
-        subprocess.run([command, shard, Path(run.scratch, Path(shard).stem + ".idx")], check=True)
+    for sys.argv in _wds2idx_calls(run):
+        with contextlib.suppress(SystemExit):
+            runpy.run_path(sys.argv[0], run_name="__main__")
+    return count_indexed(run.scratch)
+
+
+def index_command(run: Run) -> int:
+    for call in _wds2idx_calls(run):
+        subprocess.run(call, check=True)
     return count_indexed(run.scratch)

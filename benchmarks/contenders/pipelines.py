@@ -100,6 +100,10 @@ class Pipelines:
     def skip(self, run: Run) -> int:
         return count_decoded(run, self._stream(run).skip(run.samples // 2))
 
+    def interleaved(self, run: Run) -> int:
+        halves = [self._stream(run).take(run.samples // 2) for _ in range(2)]
+        return count_decoded(run, datasets.interleave_datasets(halves))
+
     def loader(self, run: Run) -> int:
         stream = self._stream(run).select_columns(["__key__", *run.layout.collated])
         stream = stream.with_format("torch")

@@ -90,3 +90,20 @@ def test_parquet_opens_in_plain_datasets_with_media_types(run, tmp_path):
     assert type(dataset.features["png"]) is datasets.Image
     assert (dataset[0]["png"].size, list(dataset["json"])) == ((12, 8), [1, 1.75])
     assert sorted(os.listdir(tmp_path)) == ["in.tar", "out"]
+
+
+def test_unclosed_does_not_excuse_a_wrong_checksum(run, tmp_path):
+    unclosed = tar_bytes({"a.txt": b"hello"}, tarfile.USTAR_FORMAT)[:1024]
+    (tmp_path / "in.tgz").write_bytes(gzip.compress(unclosed, 0).replace(b"hello", b"jello"))
+    result = run("convert", tmp_path / "in.tgz", "-o", tmp_path / "out", "--unclosed")
+    assert result.status == 1
+    assert "gzip data is corrupt" in result.err
+
+
+def test_selecting_columns_neither_fuses_samples_nor_copies_others(run, tmp_path):
+    names = "k.bin", "k.txt", "m.bin", "k.bin", "k.cls"
+    shard = write_tar(tmp_path / "in.tar", [(name, b"1") for name in names])
+    result = run("convert", shard, "-o", tmp_path / "out", "--columns", "txt,cls")
+    assert "Left out 1 samples" in result.err
+    assert members_in(tmp_path / "out") == [("k.txt", b"1"), ("k.cls", b"1")]
+    assert len(list((tmp_path / "out").glob("*.tar"))) == 2

@@ -19,6 +19,8 @@ COMMAND = Path(sys.executable).with_name("webdataset-builder")
         (["verify", "a.tar", "--num-threads", "0"], "num_threads"),
         (["verify", "a.tar", "--decoder", "txt=nonsense"], "known suffix"),
         (["verify", "a.tar", "--storage-options", "secret"], "JSON object"),
+        (["verify", "a.tar", "--columns", "txet"], "txet"),
+        (["convert", "a.tar", "-o", "new", "--columns", "txet"], "txet"),
         (["verify", "a{.tar"], "braces"),
         (["verify", "unknown://host/a.tar"], "unknown"),
         (["inspect", "a.tar", "--infer-samples", "many"], "infer_samples"),

@@ -7,9 +7,14 @@ import warnings
 
 import pytest
 
-from tests.support import keys, ours, tar_bytes, text_members
+from tests.support import keys, ours, tar_bytes, text_members, write_tar
 from webdataset_builder import WebDatasetError
+from webdataset_builder._options import Options
 from webdataset_builder._reader import bundles, reader
+from webdataset_builder._reader.inference import infer_schema, whole
+from webdataset_builder._reader.opening import open_shards
+from webdataset_builder._reader.references import Reference
+from webdataset_builder._reader.report import Report
 
 WHOLE = tar_bytes(text_members(2, start=500))
 LINK = tarfile.TarInfo("b.txt")
@@ -71,3 +76,23 @@ def test_a_stream_of_bundles_resumes_at_every_row(tmp_path, monkeypatch):
     for done, state in enumerate(states, 1):
         stream.load_state_dict(state)
         assert keys(stream) == list(seen[done:])
+
+
+def test_a_resume_inside_a_rewritten_shard_is_refused(tmp_path):
+    stream = ours(write_shards(tmp_path, WHOLE), streaming=True)
+    batches = stream.with_format("arrow")
+    next(batches.iter(11))
+    write_shards(tmp_path, tar_bytes(text_members(2, start=700)))
+    stream.load_state_dict(batches.state_dict())
+    with pytest.raises(WebDatasetError, match=r"005\.tar.*has changed"):
+        list(stream)
+
+
+def test_references_name_their_own_shards(tmp_path):
+    for number in range(10):
+        write_tar(tmp_path / f"{number}.tar", {f"{number}.png": b"%d" % number})
+    shard_reader, shards = open_shards(tmp_path, Options(media="reference"))
+    report, schema = Report(shard_reader.options), infer_schema(shard_reader, [shards])
+    batches = shard_reader.batches(shards, whole(shards), schema, report)
+    paths = [value["path"] for batch in batches for value in batch.table["png"].to_pylist()]
+    assert [Reference.parse(path).read() for path in paths] == [b"%d" % n for n in range(10)]

@@ -5,6 +5,7 @@ import tempfile
 from argparse import Namespace
 from pathlib import Path
 
+from .._errors import WebDatasetError
 from .._reader.part import Shard
 from .._reader.reader import Reader
 from .problems import problem_facts
@@ -24,21 +25,22 @@ def run(arguments: Namespace, reader: Reader, shards: list[Shard]) -> Result:
     with tempfile.TemporaryDirectory(prefix=".incomplete-", dir=output.parent) as scratch:
         draft = Path(scratch, "output")
         draft.mkdir()
+        skipped: list[WebDatasetError] | None  # The builder logs what it skips.
         if arguments.to == "tar":
             samples, skipped = repack(
                 reader, shards, draft, arguments.shard_size, arguments.unclosed
             )
         else:
-            samples, skipped = _to_parquet(arguments, reader, shards, draft), []
+            samples, skipped = _to_parquet(arguments, reader, shards, draft), None
         names = sorted(path.name for path in draft.iterdir())
         draft.rename(output)
     facts = {
         "files": [str(output / name) for name in names],
         "samples": samples,
-        "skipped": list(map(problem_facts, skipped)),
+        "skipped": None if skipped is None else list(map(problem_facts, skipped)),
     }
     count = sum(not name.endswith(".idx") for name in names)
-    lines = [f"Left out: {error.finding}" for error in skipped]
+    lines = [f"Left out: {error.finding}" for error in skipped or ()]
     lines.append(f"Wrote {counted(samples, 'sample')} in {counted(count, 'file')} to {output}")
     return Result(facts, lines)
 

@@ -5,10 +5,12 @@ import logging
 import os
 import sys
 import warnings
+from argparse import Namespace
 from collections.abc import Sequence
+from contextlib import ExitStack
 from importlib import import_module
 
-from .._errors import MissingShardError, WebDatasetError, logger
+from .._errors import WebDatasetError, logger
 from .arguments import in_flags, options_from, parser
 from .terminal import Result, complain, printable
 
@@ -22,34 +24,48 @@ class _Complaints(logging.Handler):
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser().parse_args(argv)
-    handler = _Complaints()
-    logger.addHandler(handler)
     try:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: complain(f"warning: {message}")
-            from .._reader.opening import open_shards
-
-            options, storage_options = options_from(arguments), arguments.storage_options
-            reader, shards = open_shards(arguments.shards, options, None, storage_options)
-            command = import_module(f".{arguments.command}", __package__)
-            result: Result = command.run(arguments, reader, shards)
-        print(json.dumps(result.facts) if arguments.json else _text(result.lines), flush=True)
-    except BrokenPipeError:
-        # The reader has left, as `head` does. Python would complain again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return CLEAN if result.is_clean else PROBLEMS
+        result = _run(arguments)
+    except KeyboardInterrupt:
+        return INTERRUPTED
     except (ValueError, OSError, ImportError) as error:
         message = in_flags(str(error), arguments)
         complain(f"error: {message}")
         if arguments.json:
-            print(json.dumps({"error": message}))
-        is_data = isinstance(error, WebDatasetError) and not isinstance(error, MissingShardError)
-        return PROBLEMS if is_data else WRONG_CALL
-    except KeyboardInterrupt:
-        return INTERRUPTED
-    finally:
-        logger.removeHandler(handler)
+            _print(json.dumps({"error": message}))
+        return WRONG_CALL if _is_callers_mistake(error) else PROBLEMS
+    _print(json.dumps(result.facts) if arguments.json else _text(result.lines))
     return CLEAN if result.is_clean else PROBLEMS
+
+
+def _run(arguments: Namespace) -> Result:
+    from .._reader.opening import open_shards
+
+    command = import_module(f".{arguments.command}", __package__)
+    with ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings())
+        warnings.showwarning = lambda message, *_, **__: complain(f"warning: {message}")
+        logger.addHandler(handler := _Complaints())
+        stack.callback(logger.removeHandler, handler)
+        options, storage_options = options_from(arguments), arguments.storage_options
+        reader, shards = open_shards(arguments.shards, options, None, storage_options)
+        result: Result = command.run(arguments, reader, shards)
+        return result
+
+
+def _is_callers_mistake(error: Exception) -> bool:
+    if isinstance(error, OSError):  # As opposed to a full disk, or a host that is down.
+        paths = FileNotFoundError, FileExistsError, NotADirectoryError, IsADirectoryError
+        return isinstance(error, (*paths, PermissionError))
+    return not isinstance(error, WebDatasetError)
+
+
+def _print(text: str) -> None:
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:
+        # The reader has left, as `head` does. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _text(lines: list[str]) -> str:

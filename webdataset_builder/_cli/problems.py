@@ -20,6 +20,7 @@ class Findings(Report):
         super().__init__(reader.options)
         self.problems: list[WebDatasetError] = []
         self.samples = 0
+        self.columns: set[str] = set()
 
     def bad_shard(self, error: WebDatasetError, whole_samples: int) -> None:
         self.problems.append(error)
@@ -45,12 +46,19 @@ def check(
                 if has_drifted(narrow, schema):
                     conversion = reader.convert(piece, schema)
                 visit(piece, conversion, schema)
+                fields = piece.part.chunk.samples.fields
+                findings.columns.update(*map(reader.selection.columns_of, fields))
                 findings.samples += len(piece.part)
                 for _, error in sorted(conversion.problems.items()):
                     findings.problems.append(error.in_shard(shard.url))
     except WebDatasetError as error:
         findings.problems.append(error)
     return findings
+
+
+def require_columns(reader: Reader, found: set[str]) -> None:
+    if unseen := [name for name in reader.selection.alternatives or () if name not in found]:
+        raise ValueError(f"No sample has a member for {unseen}. Check --columns.")
 
 
 def problem_facts(error: WebDatasetError) -> dict[str, Any]:

@@ -21,12 +21,13 @@ from .._reader.pieces import Piece
 from .._reader.reader import Reader
 from .._reader.scan import is_plain_local_tar, scan_plain
 from .._reader.tar_stream import TarStream
+from .._storage.compression import CUT_SHORT
 from .._storage.local import LocalFile
 from .._storage.source import SpanFile
 from .._tar.members import BLOCK
 from .._tar.samples import Samples
 from .index import write_index
-from .problems import check
+from .problems import Findings, check, require_columns
 from .terminal import progress
 
 COPY_BUFFER = 1 << 20
@@ -35,7 +36,7 @@ COPY_BUFFER = 1 << 20
 class _Sample(NamedTuple):
     file: LocalFile
     key: bytes
-    fields: int
+    fields: set[str]
     members: list[tuple[bytes, int, int]]
 
     @property
@@ -49,23 +50,30 @@ def repack(
     """The number of samples written, and what was left out. The folder's parent is scratch."""
     inputs: list[tuple[LocalFile, Samples]] = []
     skipped: list[WebDatasetError] = []
+    columns: set[str] = set()
     for number, shard in enumerate(progress(shards, len(shards), "Reading")):
         copy = folder.parent / f"input-{number}.tar"
         file, damage = _as_plain_file(reader, shard, copy, are_unclosed)
-        parts, problems = _sound_samples(reader, file)
+        parts, findings = _sound_samples(reader, file)
+        problems = findings.problems
+        columns |= findings.columns
         if damage:  # It explains whatever is wrong with the tar inside.
             problems = [*(p for p in problems if not isinstance(p, ShardError)), damage]
         skipped += [problem.in_shard(shard.url) for problem in problems]
         if skipped and reader.options.on_error == "raise":
             raise skipped[0]
         inputs += [(file, samples) for samples in parts]
+    require_columns(reader, columns)
 
-    total = sum(sample.size for sample in _one_by_one(reader, inputs))
+    sizes = np.fromiter((sample.size for sample in _one_by_one(reader, inputs)), np.int64)
+    if emptied := sum(len(samples) for _, samples in inputs) - len(sizes):
+        warnings.warn(f"Left out {emptied} samples that have none of the columns", stacklevel=2)
+    total = int(sizes.sum())
     count = -(-total // shard_size)
     dealt = groupby(_dealt(_one_by_one(reader, inputs), total, count), lambda pair: pair[0])
     for number, (_, pairs) in enumerate(progress(dealt, count, "Writing")):
         _write(reader, folder / f"shard-{number:06d}.tar", (sample for _, sample in pairs))
-    return sum(len(samples) for _, samples in inputs), skipped
+    return len(sizes), skipped
 
 
 def _as_plain_file(
@@ -81,7 +89,8 @@ def _as_plain_file(
         out.flush()
         if is_unclosed and _ends_after_a_member(str(copy)):
             out.write(bytes(2 * BLOCK))
-            stream.damage = None
+            if stream.damage and stream.damage.cause.endswith(CUT_SHORT):
+                stream.damage = None  # Its compressor was not closed either.
     return LocalFile(str(copy), use_mmap=False), stream.damage
 
 
@@ -91,7 +100,7 @@ def _ends_after_a_member(path: str) -> bool:
     return bool(scanner.damage) and scanner.position == file.stat().size != 0
 
 
-def _sound_samples(reader: Reader, file: LocalFile) -> tuple[list[Samples], list[WebDatasetError]]:
+def _sound_samples(reader: Reader, file: LocalFile) -> tuple[list[Samples], Findings]:
     parts = []
 
     def keep_sound(piece: Piece, conversion: Conversion, _: object) -> None:
@@ -103,23 +112,19 @@ def _sound_samples(reader: Reader, file: LocalFile) -> tuple[list[Samples], list
                 del conversion.problems[sample]
         parts.append(samples.where(~np.isin(np.arange(len(samples)), list(conversion.problems))))
 
-    problems = check(reader, Shard(file.url), keep_sound).problems
-    return parts, problems
+    return parts, check(reader, Shard(file.url), keep_sound)
 
 
 def _one_by_one(reader: Reader, inputs: list[tuple[LocalFile, Samples]]) -> Iterator[_Sample]:
-    bits: dict[str, int] = {}
     for file, samples in inputs:
         members = samples.members
         spans = members.names.to_pylist(), members.offset.tolist(), members.size.tolist()
         rows = list(zip(*spans, strict=True))
-        is_selected = np.array([bool(reader.selection.columns_of(f)) for f in samples.fields])
-        selected = is_selected[samples.field].tolist()
-        described = samples.keys.to_pylist(), samples.field_sets(bits), pairwise(samples.bounds)
-        for key, fields, (start, stop) in zip(*described, strict=True):
-            chosen = [rows[row] for row in range(start, stop) if selected[row]]
-            # A sample that has none of the columns is still a row, which takes one member.
-            yield _Sample(file, key, fields, chosen or [rows[start]])
+        fields = [samples.fields[code] for code in samples.field.tolist()]
+        selected = set(filter(reader.selection.columns_of, samples.fields))
+        for key, bounds in zip(samples.keys.to_pylist(), pairwise(samples.bounds), strict=True):
+            if chosen := [row for row in range(*bounds) if fields[row] in selected]:
+                yield _Sample(file, key, {fields[r] for r in chosen}, [rows[r] for r in chosen])
 
 
 def _dealt(
@@ -127,13 +132,14 @@ def _dealt(
 ) -> Iterator[tuple[tuple[int, int], _Sample]]:
     """Each sample with a name for its shard. Two that a reader would fuse are kept apart."""
     done = breaks = 0
-    fields_by_key: dict[bytes, int] = {}
+    fields_by_key: dict[bytes, set[str]] = {}
     shard, previous = (0, 0), None
     for sample in samples:
         earlier = fields_by_key.get(sample.key, sample.fields)
         breaks += sample.key == previous or not earlier & sample.fields
-        if shard != (shard := ((done + sample.size // 2) * count // total, breaks)):
-            fields_by_key.clear()
+        home = (done + sample.size // 2) * count // total, breaks
+        if home != shard:
+            shard, fields_by_key = home, {}
         fields_by_key[sample.key], previous = sample.fields, sample.key
         done += sample.size
         yield shard, sample

@@ -12,7 +12,7 @@ from .._reader.pieces import Piece
 from .._reader.reader import Reader
 from .._tar.members import names_text
 from .._threads import ordered_map, thread_count
-from .problems import check, problem_facts
+from .problems import check, problem_facts, require_columns
 from .terminal import Result, counted, progress
 
 
@@ -22,6 +22,8 @@ def run(arguments: Namespace, reader: Reader, shards: list[Shard]) -> Result:
     checks = ordered_map(partial(check, reader.divided(threads), visit=visit), shards, threads)
     findings = list(progress(checks, len(shards), "Verifying"))
     problems = [problem for of_shard in findings for problem in of_shard.problems]
+    if not problems:
+        require_columns(reader, set().union(*(of_shard.columns for of_shard in findings)))
     samples = sum(of_shard.samples for of_shard in findings)
     summary = f"{counted(len(shards), 'shard')}, {counted(samples, 'sample')}"
     return Result(

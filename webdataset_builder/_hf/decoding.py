@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from .._errors import WebDatasetError
 from .._reader.references import Reference
@@ -19,17 +19,28 @@ SMALLEST_FOR_THREADS = 4 << 10
 TASK_BYTES = 256 << 10
 
 
-def decode_in_order(
-    decode: Callable[[T], R], items: Sequence[T], examples: Sequence[Any], origin: Origin
-) -> Generator[R, None, None]:
-    """`map(decode, items)`. `examples` are the encoded values of a typical item."""
+class Pace(NamedTuple):
+    threads: int
+    items_per_task: int
+
+
+def pace_for(examples: Sequence[Any], origin: Origin) -> Pace:
+    """`examples` are the encoded values of a typical item."""
     stored = list(filter(is_stored, examples))
     references = [Reference.parse(value["path"]) for value in stored if is_reference(value)]
-    size = sum(len(value["bytes"] or b"") for value in stored) + sum(r.size for r in references)
-    threads = thread_count(origin.num_threads) if size >= SMALLEST_FOR_THREADS else 1
-    step = max(1, min(TASK_BYTES // max(size, 1), len(items) // threads))
     if not all(is_local(reference.shard) for reference in references):
-        threads, step = PARALLEL_REQUESTS // 2, 1
+        return Pace(PARALLEL_REQUESTS // 2, 1)
+    size = sum(len(value["bytes"] or b"") for value in stored) + sum(r.size for r in references)
+    if size < SMALLEST_FOR_THREADS:
+        return Pace(1, 1)
+    return Pace(thread_count(origin.num_threads), TASK_BYTES // size)
+
+
+def decode_in_order(
+    decode: Callable[[T], R], items: Sequence[T], pace: Pace
+) -> Generator[R, None, None]:
+    """`map(decode, items)`."""
+    threads, step = pace.threads, max(1, min(pace.items_per_task, len(items) // pace.threads))
     if threads == 1 or len(items) < 2:
         yield from map(decode, items)
         return
@@ -74,7 +85,7 @@ def decode_all(values: list[Any], feature: Any) -> list[Any]:
     if not isinstance(feature, OurMedia):
         return list(map(decode, values))
     example = next((value for value in values if value is not None), None)
-    return list(decode_in_order(decode, values, [example], feature.origin))
+    return list(decode_in_order(decode, values, pace_for([example], feature.origin)))
 
 
 def name_sample(error: WebDatasetError, row: Any) -> None:

@@ -35,7 +35,6 @@ def write_parquet(
         datasets.disable_progress_bars()
     builder = WebDataset(
         data_files={"train": urls},
-        cache_dir=str(scratch / "cache"),
         dataset_name="data",
         storage_options=storage_options,
         **{name: getattr(options, name) for name in OPTION_NAMES},

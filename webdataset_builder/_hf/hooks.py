@@ -14,8 +14,8 @@ from .._errors import WebDatasetError
 from .._reader.references import embedded
 from .._tar.keys import KEY, URL
 from . import host
-from .decoding import decode_all, name_sample, name_sample_in
-from .features import Audio, Json, OurMedia, adopt, is_stored, origin_of
+from .decoding import decode_all, decode_in_order, name_sample, name_sample_in, pace_for
+from .features import Audio, Image, Json, OurMedia, adopt, is_stored, origin_of
 from .patches import Patches, Stock
 from .stream_hooks import wrap_streams
 from .values import json_as_text
@@ -45,6 +45,7 @@ def _patched() -> Patches:
     patches = Patches()
     wrap_streams(patches)
     patches.wrap(host.TypedSequence, "_arrow_array", _write_exact_json)
+    patches.wrap(datasets.Dataset, "__iter__", _iter_on_threads)
     patches.wrap(datasets.Dataset, "map", _keep_our_features)
     patches.wrap(datasets.Dataset, "cast_column", _keep_our_features)
     patches.wrap(datasets.Features, "from_dict", _features_from_dict)
@@ -58,6 +59,18 @@ def _patched() -> Patches:
         # Stock's could only raise, as it would after a `map` that dropped our two columns.
         patches.set_item(host.FEATURE_TYPES, "Audio", Audio)
     return patches
+
+
+def _iter_on_threads(stock: Stock, self: Any) -> Any:
+    """Stock decodes one row at a time. A user's transform may not expect threads, so gets none."""
+    shown = self.format["columns"] if self.format["type"] != "custom" and len(self) else ()
+    images = [n for n in shown if isinstance(self.features[n], Image) and self.features[n].decode]
+    if images:
+        examples = [self.data[name][0].as_py() for name in images]
+        pace = pace_for(examples, self.features[images[0]].origin)
+        if pace.threads > 1:
+            return decode_in_order(self.__getitem__, range(len(self)), pace)
+    return stock(self)
 
 
 def _keep_our_features(stock: Stock, self: Any, *arguments: Any, **keywords: Any) -> Any:

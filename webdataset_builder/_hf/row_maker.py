@@ -8,7 +8,7 @@ import datasets
 import pyarrow as pa
 
 from .._errors import WebDatasetError
-from .decoding import Demand, decode_all, decode_in_order, name_sample
+from .decoding import Demand, decode_all, decode_in_order, name_sample, pace_for
 from .features import OurMedia
 from .tensors import Tensors
 from .values import Row, as_dicts, needs_decoding, one_array, python_values
@@ -45,8 +45,8 @@ class RowMaker:
         return as_dicts(list(types), columns, len(table))
 
     def _decoded(self, rows: list[Row]) -> Generator[Row | None, None, None]:
-        examples = [rows[0][name] for name in self._media]
-        with closing(decode_in_order(self._decode, rows, examples, self._origin)) as decoded:
+        pace = pace_for([rows[0][name] for name in self._media], self._origin)
+        with closing(decode_in_order(self._decode, rows, pace)) as decoded:
             for row in decoded:
                 media = [(demand, row[name]) for name, demand in self._demands.items() if row]
                 yield self._tensors.value(row) if self._tensors and row else row

@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from .._errors import WebDatasetError
+from .._reader.stream import Bookmarks
 from .._tar.keys import KEY, URL
 from . import host
 from .casts import cast_table, cast_value
@@ -117,7 +118,7 @@ class FormattedTables(Formatted):
         is_fast = self.formatting and self.formatting.format_type in FAST_FORMATS
         return bool(is_fast and self.features and next(sources_of(self)).origin.on_error == "raise")
 
-    def tensor_batches(self) -> Iterator[Row]:
+    def tensor_batches(self) -> Generator[Row, None, None]:
         features, tensors = self._our_features(), self._tensors()
         assert features and tensors
         for _, table in self._iter_arrow():
@@ -158,16 +159,14 @@ def _keeps_rows(chain: Any) -> bool:
     return isinstance(chain, ShardsIterable)
 
 
-def _marker(
-    state: dict[str, Any], within: Callable[[int], Any] | None, length: int
-) -> Callable[[], None]:
+def _marker(state: dict[str, Any], bookmarks: Bookmarks | None, length: int) -> Callable[[], None]:
     marked = 0
 
     def mark() -> None:
         nonlocal marked
-        if within and marked + state["rows"] < length:
+        if bookmarks and marked + state["rows"] < length:
             marked += state["rows"]
-            state["tables"]["checkpoint"], state["rows"] = within(marked), 0
+            state["tables"]["checkpoint"], state["rows"] = bookmarks.after(marked), 0
 
     return mark
 
@@ -182,14 +181,14 @@ def _stand_ins(row: Row, state: dict[str, Any]) -> Iterator[tuple[int, Row]]:
 def _gathered(tables: Iterator[tuple[Any, pa.Table]]) -> Iterator[tuple[None, pa.Table]]:
     """Interleaving gives each row a table of its own, which is too slow to convert by itself."""
     pending: list[pa.Table] = []
-    size = 0
+    count = 0
     try:
         for _, table in tables:
+            if not pending and len(table) == 1:
+                count = min(MOST_GATHERED, BYTES_AT_ONCE // (table.nbytes + 1))
             pending.append(table)
-            is_single = len(table) == 1
-            size += table.nbytes if is_single else 0
-            if not is_single or len(pending) == MOST_GATHERED or size >= BYTES_AT_ONCE:
-                gathered, pending, size = pa.concat_tables(pending), [], 0
+            if len(table) != 1 or len(pending) >= count:
+                gathered, pending = pa.concat_tables(pending), []
                 yield None, gathered
     except Exception:
         if pending:

@@ -44,12 +44,12 @@ class ShardsIterable(host.BaseExamplesIterable):
         return self.stream.part_count
 
     def _iter_arrow(self) -> Iterator[tuple[Any, pa.Table]]:
-        """The key of a table, which `datasets` only passes on, is its `Delivery.within`."""
+        """The key of a table, which `datasets` only passes on, is its `Delivery.bookmarks`."""
         state = self._checked_state()
         with closing(self._tables(state)) as tables:
-            for table, checkpoint, within in tables:
+            for table, checkpoint, bookmarks in tables:
                 state["checkpoint"], state["rows"] = checkpoint, 0
-                yield within, table
+                yield bookmarks, table
 
     def __iter__(self) -> Iterator[tuple[int, dict[str, Any]]]:
         state, features = self._checked_state(), self._features
@@ -68,10 +68,10 @@ class ShardsIterable(host.BaseExamplesIterable):
         with closing(self.stream.tables(state["checkpoint"])) as tables:
             # At exit, Python would close an unfinished pass only after emptying our modules.
             weakref.finalize(tables, _close, weakref.ref(tables))
-            for table, checkpoint, within in tables:
+            for table, checkpoint, bookmarks in tables:
                 if skip < len(table):
                     rest = conformed(table.slice(skip), self._features, schema)
-                    yield Delivery(rest, checkpoint, None if skip else within)
+                    yield Delivery(rest, checkpoint, None if skip else bookmarks)
                 skip = max(0, skip - len(table))
 
     def _init_state_dict(self) -> dict[str, Any]:

@@ -108,11 +108,12 @@ def buffer_shuffled(
         if count >= size or (count and table is None):
             buffer, order = pa.concat_tables(held), generator.permutation(count)
             count = 0 if table is None else size // 2
-            leaving, staying = np.split(order, [len(order) - count])
-            groups = np.array_split(
-                leaving, min(len(leaving), buffer.nbytes // SHUFFLED_AT_ONCE + 1)
+            step = max(1, len(order) * SHUFFLED_AT_ONCE // (buffer.nbytes + 1))
+            leaving, staying = (
+                [rows[start : start + step] for start in range(0, len(rows), step)]
+                for rows in np.split(order, [len(order) - count])
             )
-            taken = take_each(buffer, [*groups, staying] if count else groups)
-            yield from islice(taken, len(groups))
+            taken = take_each(buffer, leaving + staying)
+            yield from islice(taken, len(leaving))
             held = list(taken)
             del buffer

@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -87,12 +88,21 @@ def _iter_rows(stock: Stock, self: Any) -> Any:
 def _iter_batches(
     stock: Stock, self: Any, batch_size: int, drop_last_batch: bool = False
 ) -> Iterator[Any]:
-    if _is_ours(self._ex_iterable):
-        last = self._prepare_ex_iterable_for_iteration(batch_size, drop_last_batch)
-        if isinstance(last, FormattedTables) and last.converts_columns:
-            yield from last.tensor_batches()
-            return
-    yield from stock(self, batch_size, drop_last_batch)
+    if not _is_ours(self._ex_iterable):
+        yield from stock(self, batch_size, drop_last_batch)
+        return
+    last = self._prepare_ex_iterable_for_iteration(batch_size, drop_last_batch)
+    is_fast = isinstance(last, FormattedTables) and last.converts_columns
+    batches = last.tensor_batches() if is_fast else stock(self, batch_size, drop_last_batch)
+    handed_out = self.state_dict()
+    with closing(batches):
+        try:
+            for batch in batches:
+                handed_out = self.state_dict()
+                yield batch
+        except (Exception, KeyboardInterrupt):
+            self._state_dict = handed_out  # The rows of the unfinished batch are still to come.
+            raise
 
 
 def _filter(

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from . import host
-from .decoding import decode_all, decode_in_order
+from .decoding import decode_all, decode_in_order, pace_for
 from .features import Image, is_stored
 from .values import array_layout, needs_decoding, python_values
 
@@ -79,10 +79,8 @@ class Tensors:
             return None
 
         block[0] = first
-        odd = [
-            None,
-            *decode_in_order(decode_into, range(1, len(values)), values[:1], feature.origin),
-        ]
+        pace = pace_for(values[:1], feature.origin)
+        odd = [None, *decode_in_order(decode_into, range(1, len(values)), pace)]
         if not any(odd):
             return self._wrapped(block)
         images = [

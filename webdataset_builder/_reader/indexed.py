@@ -2,14 +2,12 @@
 
 import sys
 import tempfile
-from collections.abc import Callable, Collection, Generator
+from collections.abc import Callable, Generator
 from contextlib import closing
-from dataclasses import dataclass, field
 from itertools import islice
 
 import numpy as np
 
-from .._columns.selection import Selection
 from .._columns.table import Chunk
 from .._storage.local import LocalFile
 from .._storage.source import Source
@@ -20,7 +18,7 @@ from .index import Index, stale
 from .index_checks import IndexMismatch, check_listed, grouped, headers_in, with_names
 from .part import Part, Position, part_numbers, position_of, runs_of
 from .ranges import NEARBY, TAIL, Ranges, checked_ranges, data_ranges
-from .report import Report
+from .reading import Reading
 from .sequential import RecentKeys
 
 # More than this between two listed members is not fetched, in one piece, just to be checked.
@@ -31,24 +29,21 @@ def indexed_parts(
     source: Source,
     index: Index,
     wanted: range,
-    selection: Selection,
-    required: Collection[str],
-    part_size: int,
-    report: Report,
+    reading: Reading,
 ) -> Generator[Part, None, None]:
     """A stored index that the headers do not bear out gives way to a scan, or to an error."""
-    reading = _Reading(selection, required, part_size, report)
+    reader = _IndexedReader(reading)
     given = slice(wanted.start, wanted.start)
     if index.stored and not index.corrected:
         try:
-            with closing(reading.parts(source, index, wanted)) as parts:
+            with closing(reader.parts(source, index, wanted)) as parts:
                 for part in parts:
                     given = slice(wanted.start, part.first + len(part))
                     yield part
             return
         except IndexMismatch:
             fresh = index.stored.correction(source)
-        before, now = (i.complete(selection, required) for i in (index, fresh))
+        before, now = (i.complete(reading.selection, reading.required) for i in (index, fresh))
         known = slice(min(given.start, len(now)), min(given.stop, len(now)))
         if known.start < known.stop and not np.array_equal(
             before[known].members.offset, now[known].members.offset
@@ -56,16 +51,13 @@ def indexed_parts(
             raise stale(index.stored.url, "it leaves out members of samples already read")
         index.corrected = fresh
     rest = range(max(wanted.start, given.stop), wanted.stop)
-    yield from reading.parts(source, index.corrected or index, rest)
+    yield from reader.parts(source, index.corrected or index, rest)
 
 
-@dataclass
-class _Reading:
-    selection: Selection
-    required: Collection[str]
-    part_size: int
-    report: Report
-    _reported: list[int] = field(default_factory=list)
+class _IndexedReader:
+    def __init__(self, reading: Reading) -> None:
+        self.selection, self.required, self.part_size, self.report = reading
+        self._reported: list[int] = []
 
     def parts(self, source: Source, index: Index, wanted: range) -> Generator[Part, None, None]:
         if index.stored and not _can_check_in_parts(source, index):

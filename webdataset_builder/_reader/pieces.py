@@ -55,7 +55,10 @@ class Piece(NamedTuple):
         if self.bundle:
             [shard] = self.bundle.shards_of(np.array([self.part.first + row])).tolist()
             sample = self.part.first + row - int(self.bundle.firsts[shard])
-            return Cursor(self.span + shard, Position(sample) if sample else None)
+            if not sample:
+                return Cursor(self.span + shard)
+            joined, stamp = self.part.position(row), stamp_of(self.bundle.sources[shard])
+            return Cursor(self.span + shard, Position(sample, None, joined and joined.key, stamp))
         position = self.part.position(row)
         if position is None:
             return Cursor(self.span + 1)

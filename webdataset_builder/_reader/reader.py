@@ -24,10 +24,11 @@ from .indexes import Indexes
 from .inflate import bounded_parts
 from .part import Part, Position, Shard
 from .pieces import START, Batch, Cursor, Piece, settle
+from .reading import Reading
 from .references import references_to
 from .report import Report
 from .shard_reader import ShardReader
-from .span_reader import span_parts
+from .span_reader import SpanReader
 
 PART_SIZE = 12 << 20
 SMALLEST_PART_SIZE = 2 << 20
@@ -66,7 +67,8 @@ class Reader:
 
     def _part_size(self, are_local: bool) -> int:
         # A remote part is held three times: as read-ahead, as bytes and as a table.
-        size = PART_SIZE if are_local else PART_SIZE // 2 * self._looks_ahead
+        remote_size = PART_SIZE // 2 if self._looks_ahead else SMALLEST_PART_SIZE
+        size = PART_SIZE if are_local else remote_size
         size = max(SMALLEST_PART_SIZE, size // self._share)
         return 4 * size if self.options.media == "reference" else size  # Most is never read.
 
@@ -88,10 +90,15 @@ class Reader:
         required: Collection[str] = (),
         cursor: Cursor = START,
     ) -> Generator[Piece, None, None]:
-        part_size = self._part_size(is_local(shards[0].url))
-        ahead = self._looks_ahead * max(1, MOST_OPENED_AHEAD // self._share)
-        settings = self.selection, required, part_size, ahead, self._threads > 1, report
-        with closing(ShardReader(self.storage, self.indexes, *settings)) as reader:
+        ahead = max(1, MOST_OPENED_AHEAD // self._share) if self._looks_ahead else 0
+        reader = ShardReader(
+            self.storage,
+            self.indexes,
+            Reading(self.selection, required, self._part_size(is_local(shards[0].url)), report),
+            most_opened_ahead=ahead,
+            scans_ahead=self._threads > 1,
+        )
+        with closing(reader):
             number, position = cursor
             while number < len(spans):
                 found = None if position or required else self._bundle(shards, spans, number)
@@ -105,7 +112,7 @@ class Reader:
                 upcoming = [shards[later.shard] for later in spans[number + 1 : number + 1 + ahead]]
                 source = self.storage.source(shard.url)
                 start = position or Position(span.start)
-                for part in span_parts(reader, shard, source, span, start, upcoming):
+                for part in SpanReader(reader, shard, source, span, start).parts(upcoming):
                     yield Piece(number, source, part)
                 number, position = number + 1, None
 
@@ -113,7 +120,7 @@ class Reader:
         self, shards: Sequence[Shard], spans: Sequence[Span], first: int
     ) -> tuple[Bundle, Part] | None:
         """Bundles start at fixed places, so that a resumed run forms the same ones."""
-        if first % MOST_BUNDLED:
+        if first % MOST_BUNDLED or self.options.media == "reference":
             return None
 
         def is_plain(span: Span) -> bool:

@@ -1,10 +1,9 @@
 """Reads a shard in one pass, with no index and no seeking."""
 
-from collections.abc import Collection, Generator
+from collections.abc import Generator
 
 import numpy as np
 
-from .._columns.selection import Selection
 from .._columns.table import Chunk
 from .._errors import DamagedShardError, damaged
 from .._tar.links import is_link
@@ -13,7 +12,7 @@ from .._tar.samples import MAX_FIELDS, Samples, group
 from .._tar.scanner import Scanner
 from .._tar.spans import Ints
 from .part import Part, part_end, part_numbers, position_of, runs_of
-from .report import Report
+from .reading import Reading
 from .tar_stream import TarStream, Window
 
 # How far to read past the end of a part, in the hope of seeing the next sample begin.
@@ -56,12 +55,10 @@ def sequential_parts(
     url: str,
     stream: TarStream,
     first: int,
-    selection: Selection,
-    required: Collection[str],
-    part_size: int,
-    report: Report,
+    reading: Reading,
 ) -> Generator[Part, None, None]:
     """`first` numbers the sample at the stream's position. Damage is raised after whole samples."""
+    selection, required, part_size, report = reading
     options = selection.options
     window, scanner, recent = Window(stream), Scanner(stream.position), RecentKeys()
     members = NO_MEMBERS

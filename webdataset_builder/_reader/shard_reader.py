@@ -2,13 +2,12 @@
 
 import tempfile
 from collections import deque
-from collections.abc import Collection, Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from itertools import islice
 
-from .._columns.selection import Selection
 from .._errors import DamagedShardError, TransferError
 from .._storage.local import LocalFile
 from .._storage.remote import Download, RemoteFile
@@ -18,7 +17,7 @@ from .index import Index
 from .indexed import indexed_parts
 from .indexes import Indexes
 from .part import Part, Position, Shard
-from .report import Report
+from .reading import Reading
 from .sequential import NeedsRandomAccess, sequential_parts
 from .tar_stream import TarStream
 
@@ -34,13 +33,9 @@ class ShardReader:
 
     storage: Storage
     indexes: Indexes
-    selection: Selection
-    required: Collection[str]
-    """Samples without one of these columns do not count as samples."""
-    part_size: int
+    reading: Reading
     most_opened_ahead: int
     scans_ahead: bool
-    report: Report
 
     def __post_init__(self) -> None:
         self._opened: deque[Download] = deque()
@@ -63,7 +58,7 @@ class ShardReader:
         number = start.sample
         try:
             if index and not index.listing.compressed:
-                parts = self._indexed(source, index, number, stop)
+                parts = indexed_parts(source, index, range(number, stop), self.reading)
             else:
                 parts = self._sequential(source, start, upcoming)
             with closing(parts):
@@ -73,13 +68,7 @@ class ShardReader:
                     if self.scans_ahead and upcoming and part.following and not self._scan:
                         self._scan_ahead(upcoming[0])
         except NeedsRandomAccess:
-            yield from self._spooled(source, number, stop)
-
-    def _indexed(
-        self, source: Source, index: Index, start: int, stop: int
-    ) -> Generator[Part, None, None]:
-        settings = self.selection, self.required, self.part_size, self.report
-        return indexed_parts(source, index, range(start, stop), *settings)
+            yield from self._spooled(source, range(number, stop))
 
     def _sequential(
         self, source: Source, start: Position, upcoming: Sequence[Shard]
@@ -87,25 +76,35 @@ class ShardReader:
         offset = start.offset or 0
         pieces: Pieces
         if isinstance(source, RemoteFile):
-            pieces = self._opened.popleft() if self._opened else source.open(offset, self.part_size)
+            pieces = (
+                self._opened.popleft()
+                if self._opened
+                else source.open(offset, self.reading.part_size)
+            )
         else:
             pieces = source.open(offset)
-        with closing(TarStream(source, pieces, offset, self.selection.options.key_rule)) as stream:
+        with self._tar_stream(source, pieces, offset) as stream:
             if isinstance(pieces, Download):
                 stream.on_progress = lambda: self._open_ahead(source, pieces.position, upcoming)
             first = start.sample if offset else 0
-            settings = self.selection, self.required, self.part_size, self.report
-            try:
-                yield from sequential_parts(source.url, stream, first, *settings)
-            except DamagedShardError as error:
-                if isinstance(pieces, Download) and pieces.has_unproven_end:
-                    raise TransferError(
-                        f"{error.cause}; the host states no length, so the connection may have "
-                        "dropped there",
-                        "Serve the shard with a Content-Length, or check a local copy of it",
-                        offset=error.offset,
-                    ) from None
-                raise
+            yield from sequential_parts(source.url, stream, first, self.reading)
+
+    @contextmanager
+    def _tar_stream(self, source: Source, pieces: Pieces, offset: int) -> Iterator[TarStream]:
+        """What may be the network's doing is never passed on as damage, which can be skipped."""
+        key_rule = self.reading.selection.options.key_rule
+        try:
+            with closing(TarStream(source, pieces, offset, key_rule)) as stream:
+                yield stream
+        except DamagedShardError as error:
+            if isinstance(pieces, Download) and pieces.has_unproven_end:
+                raise TransferError(
+                    f"{error.cause}; the host states no length, so the connection may have "
+                    "dropped there",
+                    "Serve the shard with a Content-Length, or check a local copy of it",
+                    offset=error.offset,
+                ) from None
+            raise
 
     def _open_ahead(self, source: Source, position: int, upcoming: Sequence[Shard]) -> None:
         size = source.stat().size or LEAD
@@ -114,7 +113,7 @@ class ShardReader:
             following = self.storage.source(shard.url)
             if not isinstance(following, RemoteFile) or shard.sidecar or shard.keeps_index:
                 return
-            self._opened.append(following.open(0, self.part_size))
+            self._opened.append(following.open(0, self.reading.part_size))
 
     def _scan_ahead(self, shard: Shard) -> None:
         def scan() -> Index | None:
@@ -124,17 +123,19 @@ class ShardReader:
 
         self._scan = self._scanner.submit(scan)
 
-    def _spooled(self, source: Source, start: int, stop: int) -> Generator[Part, None, None]:
-        stream = TarStream(source, source.open(), 0, self.selection.options.key_rule)
-        with closing(stream), tempfile.NamedTemporaryFile(suffix=".tar") as file:
+    def _spooled(self, source: Source, wanted: range) -> Generator[Part, None, None]:
+        with (
+            self._tar_stream(source, source.open(), 0) as stream,
+            tempfile.NamedTemporaryFile(suffix=".tar") as file,
+        ):
             file.writelines(iter(stream.read, b""))
             file.flush()
             copy = LocalFile(file.name)
             try:
-                for part in self._indexed(copy, self.indexes.rescan(copy), start, stop):
+                for part in indexed_parts(copy, self.indexes.rescan(copy), wanted, self.reading):
                     yield part.unseekable()
             except DamagedShardError:
                 if not stream.damage:
                     raise
-        if stream.damage:
-            raise stream.damage
+            if stream.damage:
+                raise stream.damage

@@ -3,10 +3,10 @@
 import hashlib
 import json
 import re
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -48,12 +48,23 @@ _DIGESTS = {
 }
 
 
+class Bookmarks:
+    """Checkpoints within one table, so that a resume need not read its first rows again."""
+
+    def __init__(self, batch: Batch, delivered: int, lap: int) -> None:
+        self._batch, self._delivered, self._lap = batch, delivered, lap
+
+    def after(self, rows: int) -> Checkpoint:
+        cursor = self._batch.piece.cursor(int(self._batch.rows[rows]))
+        return [self._delivered + rows, self._lap, *_flat(Place([cursor]))]
+
+
 class Delivery(NamedTuple):
     table: pa.Table
     checkpoint: Checkpoint
     """Resumes after the table."""
-    within: Callable[[int], Checkpoint] | None
-    """Resumes after so many of its rows, without reading them again. Not in a shuffled order."""
+    bookmarks: Bookmarks | None
+    """None in a shuffled order."""
 
 
 @dataclass(frozen=True)
@@ -175,9 +186,9 @@ class Stream:
                     if lap:
                         table = table.slice(0, planned - delivered)
                     if len(table):
-                        within = batch and partial(_checkpoint_within, batch, delivered, lap)
+                        bookmarks = batch and Bookmarks(batch, delivered, lap)
                         delivered, is_barren = delivered + len(table), False
-                        yield Delivery(table, [delivered, lap, *_flat(place)], within)
+                        yield Delivery(table, [delivered, lap, *_flat(place)], bookmarks)
                     if lap and delivered == planned:
                         return
             if lap >= 2 and is_barren:
@@ -213,10 +224,6 @@ def _name(reader: Reader, url: str) -> str:
     if url.startswith("hf://"):  # The revision changes with every edit of a dataset's card.
         return re.sub(r"@[^/]+", "", url, count=1)
     return public_url(url)  # Signatures expire.
-
-
-def _checkpoint_within(batch: Batch, delivered: int, lap: int, rows: int) -> Checkpoint:
-    return [delivered + rows, lap, *_flat(Place([batch.piece.cursor(int(batch.rows[rows]))]))]
 
 
 def _flat(place: Place) -> list[Any]:

@@ -19,6 +19,7 @@ else:
 
 STEP = 1 << 20
 TRAILER = 8
+CUT_SHORT = "is cut short"
 
 # Each format's magic, and a decompressor with the interface of `bz2.BZ2Decompressor`.
 _FORMATS: dict[str, tuple[bytes, Callable[[], Any]]] = {
@@ -63,7 +64,7 @@ def decompress(pieces: Iterable[bytes], compression: str) -> Iterator[bytes]:
             if output:
                 yield output
     if decompressor:
-        raise damaged(f"the {compression} data is cut short")
+        raise damaged(f"the {compression} data {CUT_SHORT}")
 
 
 def _trailer_apart(pieces: Iterable[bytes]) -> Iterator[bytes]:
