@@ -46,12 +46,13 @@ class Reader:
         self.storage = Storage(access, options.mmap)
         self.indexes = Indexes(self.storage, options, cache_dir)
         self._looks_ahead = True
-        self._share = 1
+        self._share = self._thread_share = 1
 
-    def divided(self, count: int) -> "Reader":
-        """One of `count` readers that run side by side, and share the threads and the memory."""
+    def divided(self, count: int, take_turns: bool = False) -> "Reader":
+        """One of `count` readers that share the memory and, unless they take turns, the threads."""
         reader = copy.copy(self)
         reader._share *= count
+        reader._thread_share *= 1 if take_turns else count
         return reader
 
     def sampling(self) -> "Reader":
@@ -63,7 +64,7 @@ class Reader:
     @property
     def _threads(self) -> int:
         threads = thread_count(self.options.num_threads) if self._looks_ahead else 1
-        return max(1, min(MOST_THREADS, threads // self._share))
+        return max(1, min(MOST_THREADS, threads // self._thread_share))
 
     def _part_size(self, are_local: bool) -> int:
         # A remote part is held three times: as read-ahead, as bytes and as a table.

@@ -207,7 +207,7 @@ class Stream:
             return
 
         def open_lane(lane: Sequence[Span], cursor: Cursor) -> Generator[Batch, None, None]:
-            lane_reader = reader.divided(len(windows.lanes))
+            lane_reader = reader.divided(len(windows.lanes), take_turns=True)
             return lane_reader.batches(self.shards, lane, self.schema, report, cursor)
 
         seeds = options.seed, self.epoch, options.rank, *(index for index, _ in self.cuts)
