@@ -40,7 +40,7 @@ class Options:
     media: Literal["embed", "reference"] = "embed"
     """"reference" stores where image, audio and video bytes lie instead of the bytes."""
     index_files: Any = None
-    """One index per shard, shaped like `data_files`. By default found beside the shards."""
+    """One index per shard, shaped like `data_files`. By default beside them; False for none."""
     shuffle: int = 0
     """Samples in a stream's shuffle window."""
     seed: int = 0

@@ -53,7 +53,8 @@ def read_webdataset(
     source = _Datasource(reader, shards, infer_schema(reader, [shards]), override_num_blocks)
     return ray.data.read_datasource(
         source,
-        override_num_blocks=override_num_blocks,
+        # Left to itself, Ray would cut the tasks' output into 200 blocks, at a cost for each.
+        override_num_blocks=override_num_blocks or max(1, len(source.tasks)),
         concurrency=concurrency,
         ray_remote_args=ray_remote_args,
     )
@@ -79,6 +80,7 @@ class _Datasource(ray.data.Datasource):
         self._shards, pieces = split_spans(reader, shards, whole(shards), required, size)
         self._spans = [span for span, _ in pieces]
         self._sizes = np.array([size or sizes[span.shard] for span, size in pieces], np.int64)
+        self.tasks = runs_of((self._sizes.cumsum() - self._sizes // 2) // self._task_bytes)
 
     def get_name(self) -> str:
         return "WebDataset"
@@ -100,8 +102,7 @@ class _Datasource(ray.data.Datasource):
             reader = reader.narrowed(schema)
         arrow = storage_of({name: schema.get(name, STRING) for name in names})
         tasks = []
-        middles = self._sizes.cumsum() - self._sizes // 2
-        for start, stop in runs_of(middles // self._task_bytes):
+        for start, stop in self.tasks:
             shards = [self._shards[span.shard] for span in self._spans[start:stop]]
             spans = [span._replace(shard=n) for n, span in enumerate(self._spans[start:stop])]
             size = int(self._sizes[start:stop].sum())

@@ -30,6 +30,8 @@ SIGNATURES = [
     (host.BaseExamplesIterable.split_shard_indices_by_worker, "self num_shards index contiguous"),
     (host.BaseExamplesIterable.shuffle_data_sources, "self generator"),
     (host.BaseExamplesIterable.reshard_data_sources, "self"),
+    (host.BufferShuffledExamplesIterable.__init__, "self ex_iterable buffer_size generator"),
+    (host.SelectColumnsIterable.__init__, "self ex_iterable column_names"),
     (host.TypedSequence.__init__, "self data type try_type"),
     (host.DataFilesList.__init__, "self data_files origin_metadata"),
     (host.DataFilesList.from_patterns, "patterns base_path allowed_extensions download_config"),
@@ -61,6 +63,8 @@ SIGNATURES = [
 # Our wrappers spell out all parameters of these, so a new one would break other datasets.
 WHOLE_SIGNATURES = [
     (IterableDataset.__iter__, "self"),
+    (datasets.Dataset.__iter__, "self"),
+    (host.BufferShuffledExamplesIterable._iter_arrow, "self"),
     (IterableDataset.iter, "self batch_size drop_last_batch"),
     (
         IterableDataset.filter,
@@ -110,6 +114,11 @@ def test_visit_keeps_only_the_containers_that_it_is_handed_back():
     wider = host.visit(features, lambda f: Value("int64") if f == Value("int8") else f)
     assert wider == Features(a=datasets.List({"b": Value("int64")}))
     assert isinstance(wider, Features)
+
+
+def test_features_know_which_columns_need_decoding():
+    features = Features(a=Value("int8"), b=datasets.List(datasets.Image()))
+    assert features._column_requires_decoding == {"a": False, "b": True}
 
 
 def test_features_on_a_card():

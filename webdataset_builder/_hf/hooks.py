@@ -15,9 +15,10 @@ from .._reader.references import embedded
 from .._tar.keys import KEY, URL
 from . import host
 from .decoding import decode_all, decode_in_order, name_sample, name_sample_in, pace_for
-from .features import Audio, Image, Json, OurMedia, adopt, is_stored, origin_of
+from .features import Audio, Image, Json, OurMedia, Ours, adopt, is_stored, origin_of
 from .patches import Patches, Stock
 from .stream_hooks import wrap_streams
+from .tensors import FAST_FORMATS
 from .values import json_as_text
 
 _lock = threading.Lock()
@@ -63,7 +64,8 @@ def _patched() -> Patches:
 
 def _iter_on_threads(stock: Stock, self: Any) -> Any:
     """Stock decodes one row at a time. A user's transform may not expect threads, so gets none."""
-    shown = self.format["columns"] if self.format["type"] != "custom" and len(self) else ()
+    decodes = len(self) and self.format["type"] in (None, *FAST_FORMATS)
+    shown = self.format["columns"] if decodes else ()
     images = [n for n in shown if isinstance(self.features[n], Image) and self.features[n].decode]
     if images:
         examples = [self.data[name][0].as_py() for name in images]
@@ -100,6 +102,9 @@ def _write_exact_json(stock: Stock, self: Any, type: Any = None) -> Any:
 
 
 def _decode_example(stock: Stock, self: Any, example: Any, *arguments: Any, **keywords: Any) -> Any:
+    is_ours = isinstance(next(iter(self.values()), None), Ours)
+    if is_ours and list(example) == list(self) and not any(self._column_requires_decoding.values()):
+        return dict(example)
     try:
         return stock(self, example, *arguments, **keywords)
     except WebDatasetError as error:

@@ -39,6 +39,8 @@ class ShardReader:
 
     def __post_init__(self) -> None:
         self._opened: deque[Download] = deque()
+        # Enough to keep the link busy while a part is parsed and its rows are handed out.
+        self._read_ahead = self.reading.part_size * (2 if self.most_opened_ahead > 1 else 1)
         self._scanner = ThreadPoolExecutor(1, thread_name_prefix="webdataset_builder")
         self._scan: Future[Index | None] | None = None
 
@@ -77,9 +79,7 @@ class ShardReader:
         pieces: Pieces
         if isinstance(source, RemoteFile):
             pieces = (
-                self._opened.popleft()
-                if self._opened
-                else source.open(offset, self.reading.part_size)
+                self._opened.popleft() if self._opened else source.open(offset, self._read_ahead)
             )
         else:
             pieces = source.open(offset)
@@ -113,7 +113,7 @@ class ShardReader:
             following = self.storage.source(shard.url)
             if not isinstance(following, RemoteFile) or shard.sidecar or shard.keeps_index:
                 return
-            self._opened.append(following.open(0, self.reading.part_size))
+            self._opened.append(following.open(0, self._read_ahead))
 
     def _scan_ahead(self, shard: Shard) -> None:
         def scan() -> Index | None:
