@@ -24,7 +24,7 @@ from .._reader.tar_stream import TarStream
 from .._storage.compression import CUT_SHORT
 from .._storage.local import LocalFile
 from .._storage.source import SpanFile
-from .._tar.members import BLOCK
+from .._tar.members import BLOCK, padded
 from .._tar.samples import Samples
 from .index import write_index
 from .problems import Findings, check, require_columns
@@ -41,7 +41,7 @@ class _Sample(NamedTuple):
 
     @property
     def size(self) -> int:
-        return sum(BLOCK + -(-size // BLOCK) * BLOCK for _, _, size in self.members)
+        return sum(BLOCK + padded(size) for _, _, size in self.members)
 
 
 def repack(

@@ -4,6 +4,7 @@ Anything unusual in any of them declines the bundle, and they are read one by on
 """
 
 from collections.abc import Iterable
+from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from .._storage.source import Source
 from .._tar.members import BLOCK
 from .._tar.samples import group, regroup
 from .._tar.scanner import Scanner
-from .._tar.spans import Bytes, Ints
+from .._tar.spans import Ints
 from .part import Part
 
 FEWEST_BUNDLED, MOST_BUNDLED = 8, 64
@@ -36,25 +37,19 @@ class Bundle(NamedTuple):
 def read_bundle(candidates: Iterable[Source], options: Options) -> tuple[Bundle, Part] | None:
     """Of the leading candidates that are tiny."""
     try:
-        sources, contents = _read_tiny(candidates)
-        return _bundle(sources, contents, options) if len(sources) >= FEWEST_BUNDLED else None
+        sources = list(takewhile(_is_tiny, candidates))
+        return _bundle(sources, options) if len(sources) >= FEWEST_BUNDLED else None
     except WebDatasetError:
         return None
 
 
-def _read_tiny(candidates: Iterable[Source]) -> tuple[list[Source], list[Bytes]]:
-    sources = []
-    for source in candidates:
-        size = (source.stat().size or 0) if source.is_local else 0
-        if not 0 < size <= LARGEST_BUNDLED or size % BLOCK:
-            break
-        sources.append(source)
-    return sources, [s.read(0, None) for s in sources] if len(sources) >= FEWEST_BUNDLED else []
+def _is_tiny(source: Source) -> bool:
+    size = (source.stat().size or 0) if source.is_local else 0
+    return 0 < size <= LARGEST_BUNDLED and not size % BLOCK
 
 
-def _bundle(
-    sources: list[Source], contents: list[Bytes], options: Options
-) -> tuple[Bundle, Part] | None:
+def _bundle(sources: list[Source], options: Options) -> tuple[Bundle, Part] | None:
+    contents = [source.read(0, None) for source in sources]
     data, starts = np.concatenate(contents), np.cumsum([0, *map(len, contents)])
     scanner = Scanner()
     members = scanner.feed(data)

@@ -22,12 +22,10 @@ from .._tar.index_formats import (
     read_kept_index,
     write_kept_index,
 )
-from .._tar.members import BLOCK
 from .index import Index, Stored, stale
 from .index_checks import agrees
 from .part import Shard
-from .scan import is_plain_local_tar, scan, scan_plain
-from .tar_stream import shard_compression
+from .scan import is_compressed, is_plain_local_tar, scan, scan_plain
 
 MOST_HELD, MOST_HELD_MEMBERS = 64, 500_000
 
@@ -109,7 +107,7 @@ class Indexes:
             # The lock only saves work: of several ranks, one scans and the others wait for it.
             with suppress(OSError, NotImplementedError):
                 stack.enter_context(FileLock(path.with_suffix(".lock")))
-            if self._options.media == "reference" and _is_compressed(source):
+            if self._options.media == "reference" and is_compressed(source):
                 raise _no_places()
             return self.from_cache(source) or _rescan_and_keep(self._options, path, source)
 
@@ -134,7 +132,7 @@ def _rescan_and_keep(options: Options, path: Path, source: Source) -> Index:
 
 def _rescan_and_judge(options: Options, sidecar: str, listing: Listing, source: Source) -> Index:
     """A sidecar is not to blame for a shard's damage, nor for what its format cannot say."""
-    if _is_compressed(source):
+    if is_compressed(source):
         if options.media == "reference":
             raise _no_places()
         raise stale(sidecar, "the shard is compressed, and only a plain tar can have an index")
@@ -142,10 +140,6 @@ def _rescan_and_judge(options: Options, sidecar: str, listing: Listing, source: 
     if not agrees(listing, index):
         raise stale(sidecar)
     return index
-
-
-def _is_compressed(source: Source) -> bool:
-    return shard_compression(source.read(0, BLOCK).tobytes()) is not None
 
 
 def _no_places() -> ShardError:

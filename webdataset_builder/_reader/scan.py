@@ -28,8 +28,12 @@ class Scan(NamedTuple):
     scanner: Scanner
 
 
+def is_compressed(source: Source) -> bool:
+    return shard_compression(source.read(0, BLOCK).tobytes()) is not None
+
+
 def is_plain_local_tar(source: Source) -> bool:
-    return source.is_local and not shard_compression(source.read(0, BLOCK).tobytes())
+    return source.is_local and not is_compressed(source)
 
 
 def scan(source: Source, key_rule: KeyRule) -> Scan:

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from .header import CHKSUM, MAGIC, MAX_HEADER_BYTES, NAME, PREFIX, SIZE, TYPEFLAG
-from .members import BLOCK, DIRECTORY, FILE, Members
+from .members import BLOCK, DIRECTORY, FILE, Members, padded
 from .spans import Bytes, Ints, Mask, gather
 
 _HARMLESS_KEYWORDS = (b"mtime=", b"atime=", b"ctime=", b"uid=", b"gid=", b"uname=", b"gname=")
@@ -29,7 +29,7 @@ def find_members(window: Bytes, base: int) -> Members:
 
     start = found * BLOCK
     offset = start + BLOCK
-    follows = np.flatnonzero(offset[:-1] + -(-size[:-1] // BLOCK) * BLOCK == start[1:])
+    follows = np.flatnonzero(offset[:-1] + padded(size[:-1]) == start[1:])
     long_name = np.zeros((2, len(found)), np.int64)
     for flag, read in ((ord("x"), _pax_paths), (ord("L"), _gnu_paths)):
         extended = follows[typeflag[follows] == flag]

@@ -20,6 +20,7 @@ from .members import (
     SYMBOLIC_LINK,
     Member,
     name_text,
+    padded,
 )
 
 NAME, SIZE, CHKSUM = slice(0, 100), slice(124, 136), slice(148, 156)
@@ -108,10 +109,6 @@ def checked_size(header: bytes) -> int | None:
 def header_name(header: bytes) -> bytes:
     prefix = _string(header[PREFIX]) if header[MAGIC] == POSIX_MAGIC else b""
     return prefix + b"/" + _string(header[NAME]) if prefix else _string(header[NAME])
-
-
-def padded(size: int) -> int:
-    return -(-size // BLOCK) * BLOCK
 
 
 def pax_records(data: bytes, offset: int) -> dict[bytes, bytes]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -10,6 +10,8 @@ import pyarrow as pa
 from .spans import Ints
 
 BLOCK = 512
+
+Size = TypeVar("Size", int, Ints)
 
 FILE, DIRECTORY, HARD_LINK, SYMBOLIC_LINK, SPARSE, SPECIAL = range(6)
 
@@ -71,10 +73,15 @@ class Members:
     @property
     def end(self) -> Ints:
         """Where each member's padding ends, and the next header begins."""
-        return self.offset + -(-self.size // BLOCK) * BLOCK
+        return self.offset + padded(self.size)
 
 
 NO_MEMBERS = Members.of([])
+
+
+def padded(size: Size) -> Size:
+    """Rounded up to whole blocks."""
+    return -(-size // BLOCK) * BLOCK
 
 
 def name_text(name: bytes) -> str:

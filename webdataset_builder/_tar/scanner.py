@@ -8,8 +8,8 @@ import numpy as np
 
 from .._errors import DamagedShardError, ShardError, damaged
 from .bulk import find_members
-from .header import Incomplete, padded, read_member
-from .members import BLOCK, NO_MEMBERS, Member, Members
+from .header import Incomplete, read_member
+from .members import BLOCK, NO_MEMBERS, Member, Members, padded
 from .spans import Bytes
 
 # Below this, setting up array operations costs more than the plain parser's whole walk.
