@@ -1,7 +1,9 @@
 """The options that all front ends share, each described and checked here."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
+from decimal import Decimal
 from numbers import Integral
 from typing import Any, Literal
 
@@ -106,6 +108,16 @@ _CHOICES = {
     "media": ("embed", "reference"),
     "remainder": ("pad", "drop", "keep"),
 }
+_UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
+_UNITS |= {"KI": 1 << 10, "MI": 1 << 20, "GI": 1 << 30, "TI": 1 << 40}
+
+
+def parse_size(size: int | float | str) -> int:
+    """The bytes in a size that is given as a number, or as text such as "500GB" or "1.5 GiB"."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMGT]I?|)B?", str(size).upper())
+    if not match or not (count := int(Decimal(match[1]) * _UNITS[match[2]])):
+        raise ValueError(f"expected a size such as 500MB, not {size!r}")
+    return count
 
 
 def _is_count(value: object, least: int = 1) -> bool:

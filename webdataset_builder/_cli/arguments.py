@@ -6,10 +6,8 @@ import re
 from pathlib import Path
 from typing import Any, NoReturn
 
-from .._options import OPTION_NAMES, Options
+from .._options import OPTION_NAMES, Options, parse_size
 from .terminal import printable
-
-_UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -117,10 +115,10 @@ def _add_reader_options(command: argparse.ArgumentParser, decodes: bool) -> None
 
 
 def _size(text: str) -> int:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMGT]?)B?", text.upper())
-    if not match or not (size := int(float(match[1]) * _UNITS[match[2]])):
-        raise argparse.ArgumentTypeError(f"expected a size such as 500MB, not {text!r}")
-    return size
+    try:
+        return parse_size(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _count_or_all(text: str) -> int | str:
