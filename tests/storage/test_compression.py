@@ -3,6 +3,7 @@ import gzip
 import io
 import lzma
 import zipfile
+import zlib
 
 import lz4.frame
 import numpy as np
@@ -61,3 +62,45 @@ def test_a_failure_to_read_a_zip_is_not_damage(tmp_path):
     (tmp_path / "a.zip").write_bytes(out.getvalue())
     with pytest.raises(TransferError):
         list(zip_as_tar(Unreachable(str(tmp_path / "a.zip")), str))
+
+
+def gzip_member(content, flags, comment=b"a comment"):
+    header = b"\x1f\x8b\x08" + bytes([flags]) + bytes(6)
+    for flag, field in (4, b"\6\0AB\2\0\0\0"), (8, b"name.tar\0"), (16, comment + b"\0"):
+        header += field if flags & flag else b""
+    if flags & 2:
+        header += zlib.crc32(header).to_bytes(4, "little")[:2]
+    return header + gzip.compress(content)[10:]
+
+
+@pytest.mark.parametrize("flags", range(0, 32, 2))
+def test_every_kind_of_gzip_header_however_reads_are_cut(flags):
+    data = gzip_member(b"first", flags) + gzip_member(b"second", flags)
+    assert gzip.decompress(data) == b"firstsecond"
+    cuts = [[data[:at], data[at:]] for at in range(len(data))]
+    for pieces in *cuts, *(in_pieces(data, size) for size in range(1, 20)):
+        assert b"".join(decompress(pieces, "gzip")) == b"firstsecond"
+
+
+def test_a_gzip_header_is_checked_and_bounded():
+    flipped = gzip_member(b"text", 18).replace(b"comment", b"Comment")
+    for data in flipped, gzip_member(b"text", 16, b"x" * 3 * STEP):
+        with pytest.raises(DamagedShardError, match="corrupt"):
+            list(decompress(in_pieces(data, STEP), "gzip"))
+
+
+@pytest.mark.parametrize(("name", "compress"), COMPRESSORS.items(), ids=COMPRESSORS)
+def test_line_ends_around_streams_are_passed_over_but_not_other_bytes(name, compress):
+    data = compress(b"one") + b"\n" + compress(b"two") + b"\r\n"
+    for size in 1, len(data):
+        assert b"".join(decompress(in_pieces(data, size), name)) == b"onetwo"
+    with pytest.raises(DamagedShardError):
+        list(decompress([data + b"something else"], name))
+
+
+def test_zstd_with_the_longest_window():
+    compressor = zstd.ZstdCompressor(options={zstd.CompressionParameter.window_log: 31})
+    data = compressor.compress(b"text") + compressor.flush()
+    with pytest.raises(zstd.ZstdError):
+        zstd.decompress(data)
+    assert b"".join(decompress([data], "zstd")) == b"text"

@@ -20,13 +20,57 @@ else:
 STEP = 1 << 20
 TRAILER = 8
 CUT_SHORT = "is cut short"
+# Writers pad with zeros, and `echo` or an editor adds a line end. No format's magic starts so.
+PADDING = b"\0\t\n\r "
+GZIP_MAGIC = b"\x1f\x8b"
+LONGEST_GZIP_HEADER = 1 << 20
+# The flags of RFC 1952, which say what a gzip header holds after its first ten bytes.
+FHCRC, FEXTRA, FNAME, FCOMMENT = 2, 4, 8, 16
+
+
+class _GzipDecompressor:
+    """Hands ISA-L each header in one piece, since it misreads many that arrive in several."""
+
+    def __init__(self) -> None:
+        self._isal = igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_GZIP)
+        self._header: bytearray | None = bytearray()
+
+    def decompress(self, data: bytes, max_length: int) -> bytes:
+        if self._header is not None:
+            self._header += data
+            if GZIP_MAGIC.startswith(self._header[:2]) and not _holds_gzip_header(self._header):
+                if len(self._header) > LONGEST_GZIP_HEADER:
+                    raise OSError(f"a header is longer than {LONGEST_GZIP_HEADER} bytes")
+                return b""
+            data, self._header = bytes(self._header), None
+        return self._isal.decompress(data, max_length)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._isal, name)
+
+
+def _holds_gzip_header(data: bytearray) -> bool:
+    flags, end = int.from_bytes(data[3:4]), 10
+    if flags & FEXTRA:
+        end += 2 + int.from_bytes(data[10:12], "little")
+    for flag in FNAME, FCOMMENT:
+        if flags & flag and not (end := data.find(0, end) + 1):
+            return False
+    return len(data) >= end + (2 if flags & FHCRC else 0)
+
+
+def _zstd_decompressor() -> Any:
+    """By default zstd refuses a window above 128 MiB, such as that of `zstd --long=31`."""
+    window = zstd.DecompressionParameter.window_log_max
+    return zstd.ZstdDecompressor(options={window: window.bounds()[1]})
+
 
 # Each format's magic, and a decompressor with the interface of `bz2.BZ2Decompressor`.
 _FORMATS: dict[str, tuple[bytes, Callable[[], Any]]] = {
-    "gzip": (rb"\x1f\x8b", lambda: igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_GZIP)),
+    "gzip": (GZIP_MAGIC, _GzipDecompressor),
     "bzip2": (rb"BZh[1-9]", bz2.BZ2Decompressor),
     "xz": (rb"\xfd7zXZ\x00|\x5d\x00\x00", lzma.LZMADecompressor),
-    "zstd": (rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", zstd.ZstdDecompressor),
+    "zstd": (rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", _zstd_decompressor),
     "lz4": (rb"\x04\x22\x4d\x18", lz4.frame.LZ4FrameDecompressor),
 }
 _FAILURES: Any = (
@@ -51,7 +95,7 @@ def decompress(pieces: Iterable[bytes], compression: str) -> Iterator[bytes]:
     for data in _trailer_apart(pieces):
         while data or (decompressor and not decompressor.needs_input):
             if not decompressor:
-                data = data.lstrip(b"\0")
+                data = data.lstrip(PADDING)
                 if not data:
                     break
                 decompressor = _FORMATS[compression][1]()
