@@ -5,6 +5,7 @@ import pytest
 import soundfile
 from torchcodec.decoders import AudioDecoder
 
+from tests.media.flawed import FRAMES, LENGTH_FIELDS, SAMPLES, WAVE, piped, sound, stating
 from tests.support import sound_bytes
 from webdataset_builder._media.audio import read_lossless_sound, read_sound, write_sound
 
@@ -27,8 +28,8 @@ def test_lossless_sound_is_torchcodecs(kind, channels):
     wave = np.random.default_rng(0).uniform(-1, 1, (4000, channels))
     soundfile.write(file, wave, 8000, subtype, format=format)
     expected = AudioDecoder(file.getvalue()).get_all_samples().data.numpy().mean(axis=0)
-    sound = read_lossless_sound(file.getvalue(), None)
-    np.testing.assert_array_equal(sound.array, expected, strict=True)
+    result = read_lossless_sound(file.getvalue(), None)
+    np.testing.assert_array_equal(result.array, expected, strict=True)
 
 
 @pytest.mark.parametrize(
@@ -44,5 +45,100 @@ def test_resampling_keeps_the_tone():
     def tone(rate):
         return np.sin(2 * np.pi * 440 * np.arange(rate) / rate)
 
-    sound = read_sound(io.BytesIO(write_sound(tone(16_000), 16_000)), 8000)
-    np.testing.assert_allclose(sound.array[100:-100], tone(8000)[100:-100], atol=1e-3)
+    result = read_sound(io.BytesIO(write_sound(tone(16_000), 16_000)), 8000)
+    np.testing.assert_allclose(result.array[100:-100], tone(8000)[100:-100], atol=1e-3)
+
+
+def by_ffmpeg(data):
+    return AudioDecoder(data).get_all_samples().data.numpy().mean(axis=0)
+
+
+def assert_both_readers_give(data, expected):
+    np.testing.assert_array_equal(read_sound(io.BytesIO(data), None).array, expected, strict=True)
+    np.testing.assert_array_equal(read_lossless_sound(data, None).array, expected, strict=True)
+
+
+def assert_refused(data):
+    assert read_lossless_sound(data, None) is None
+    with pytest.raises(ValueError, match="install torchcodec"):
+        read_sound(io.BytesIO(data), None)
+
+
+@pytest.mark.parametrize("length", [0, -1, 0x7FFFF000])
+@pytest.mark.parametrize("format", [name for name in LENGTH_FIELDS if name != "FLAC"])
+def test_a_length_that_was_never_filled_in(format, length):
+    assert_both_readers_give(stating(format, length), SAMPLES)
+
+
+@pytest.mark.parametrize("format", ["wav", "wav -rf64 always", "flac", "aiff", "w64", "au", "caf"])
+def test_sound_that_was_written_to_a_pipe(format):
+    assert_both_readers_give(piped(f"-f {format}"), SAMPLES)
+
+
+@pytest.mark.parametrize("format", [name for name in LENGTH_FIELDS if name != "W64"])
+def test_a_length_that_is_too_small_fares_as_in_ffmpeg(format):
+    data = stating(format, 4000)
+    assert_both_readers_give(data, by_ffmpeg(data))
+
+
+@pytest.mark.parametrize("frames", [0, FRAMES - 1])
+@pytest.mark.parametrize("tag", [b"", b"ID3\3\0\0\0\0\1\0" + bytes(128)], ids=["bare", "tagged"])
+def test_flac_is_read_past_its_stated_length(frames, tag):
+    assert_both_readers_give(tag + stating("FLAC", frames), SAMPLES)
+
+
+def test_what_follows_the_sound_is_no_sound():
+    info = b"LIST\x10\0\0\0INFOINAM\4\0\0\0abc\0"
+    assert_both_readers_give(sound("WAV") + info, SAMPLES)
+    assert_both_readers_give(sound("WAV", WAVE[:0]) + info, SAMPLES[:0])
+    assert_both_readers_give(sound("FLAC") + b"TAG" + bytes(125), SAMPLES)
+    marker = b"junk" + bytes(12) + (64).to_bytes(8, "little") + b"x" * 40
+    assert_both_readers_give(sound("W64") + marker, SAMPLES)
+
+
+def test_silence_is_not_taken_for_chunks():
+    silent = sound("WAV", 0 * WAVE)
+    assert_both_readers_give(silent[:40] + bytes(4) + silent[44:], 0 * np.abs(SAMPLES))
+
+
+@pytest.mark.parametrize("format", LENGTH_FIELDS)
+def test_a_cut_inside_a_frame_is_refused_as_by_ffmpeg(format):
+    data = sound(format)[:-1001]
+    with pytest.raises(RuntimeError):
+        by_ffmpeg(data)
+    assert_refused(data)
+
+
+def test_a_cut_between_frames_is_read_as_by_ffmpeg():
+    data = sound("WAV")[:-1000]
+    assert_both_readers_give(data, by_ffmpeg(data))
+
+
+def test_a_short_or_empty_result_is_refused():
+    assert_refused(sound("WAV")[:44])
+    assert_refused(stating("FLAC", -1))
+    for format in "FLAC", "OGG", "MP3":
+        assert_refused(2 * sound(format))
+
+
+@pytest.mark.parametrize("arguments", ["-q:a 4 -f mp3", "-f mp3", "-c:a libvorbis -f ogg"])
+def test_lossy_sound_without_a_length_is_read_to_its_end(arguments):
+    loud_then_silent = WAVE * (np.arange(FRAMES) < 4000)[:, None]
+    data = piped(arguments, loud_then_silent)
+    np.testing.assert_allclose(read_sound(io.BytesIO(data), None).array, by_ffmpeg(data), atol=1e-3)
+
+
+@pytest.mark.parametrize("subtype", ["ULAW", "IMA_ADPCM"])
+def test_an_unfinished_wav_that_is_not_pcm(subtype):
+    whole = read_sound(io.BytesIO(sound("WAV", subtype=subtype)), None).array
+    mended = read_sound(io.BytesIO(stating("WAV", 0, subtype)), None).array
+    np.testing.assert_array_equal(mended, whole)
+    assert len(whole) >= FRAMES
+
+
+@pytest.mark.parametrize("format", [*LENGTH_FIELDS, "OGG", "MP3", "NIST", "VOC"])
+def test_whole_sound_is_what_soundfile_reads(format):
+    for wave in WAVE[:1001], np.tile(WAVE, (15, 1))[: 4000 if format in ("OGG", "MP3") else None]:
+        data = sound(format, wave)
+        expected = soundfile.read(io.BytesIO(data), dtype="float32")[0].mean(axis=1)
+        np.testing.assert_allclose(read_sound(io.BytesIO(data), None).array, expected, atol=1e-6)

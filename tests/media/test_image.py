@@ -8,6 +8,7 @@ import PIL.ImageOps
 import pytest
 import simplejpeg
 
+from tests.media.flawed import FLAWED_EXIF, TURNED, exif, pixels, with_exif
 from tests.support import image_bytes
 from webdataset_builder._media.image import image_pixels, open_image
 
@@ -80,3 +81,37 @@ def test_pillows_limit_on_pixels_holds(monkeypatch):
 def test_postscript_is_never_run():
     with pytest.raises(ValueError, match="PostScript"):
         open_image(image_bytes(format="EPS"), None)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
+class TestFlawedExif:
+    @pytest.mark.parametrize("flaw", FLAWED_EXIF)
+    def test_the_image_is_upright_if_the_orientation_can_be_read(self, format, flaw):
+        block, is_turned = FLAWED_EXIF[flaw]
+        data, expected = with_exif(format, block), pixels(format, is_turned)
+        np.testing.assert_array_equal(image_pixels(data, None), expected)
+        # Whoever turns the image upright again must neither fail nor turn it further.
+        np.testing.assert_array_equal(PIL.ImageOps.exif_transpose(open_image(data, None)), expected)
+
+    def test_no_flaw_costs_the_pixels(self, format):
+        rng, choices = np.random.default_rng(0), [pixels(format, False), pixels(format, True)]
+        tags = [0x010F, 0x011A, 0x011B, 0x0128, 0x0132, 0x0111, 0x02BC, 0x8769, 0x8825, 0xA005]
+        for _ in range(200):
+            entries = [
+                (tag, rng.integers(14), rng.integers(4), bytes([rng.integers(60)]))
+                for tag in rng.choice(tags, 4, replace=False)
+            ]
+            decoded = image_pixels(with_exif(format, exif(TURNED, *entries)), None)
+            assert any(np.array_equal(decoded, choice) for choice in choices), entries
+
+
+def test_a_wrong_checksum_on_a_png_s_exif():
+    block = exif(TURNED)
+    data = with_exif("PNG", block).replace(block, block[:-1] + b"\1")
+    np.testing.assert_array_equal(open_image(data, None), pixels("PNG", True))
+
+
+def test_xmp_gives_the_orientation_that_flawed_exif_cannot():
+    data = with_exif("WEBP", b"no TIFF header here", xmp=b'<x tiff:Orientation="6"/>')
+    np.testing.assert_array_equal(open_image(data, None), pixels("WEBP", True))

@@ -4,6 +4,7 @@ import warnings
 from argparse import Namespace
 from functools import partial
 
+from .._columns.codecs import bytes_remedy
 from .._columns.table import Conversion
 from .._columns.types import Media, Schema
 from .._errors import SampleError
@@ -47,7 +48,7 @@ def _decode_media(piece: Piece, conversion: Conversion, schema: Schema) -> None:
             except SampleError as error:
                 names = names_text(samples[sample : sample + 1].members.names).to_pylist()
                 row = samples.bounds[sample] + names.index(value["path"])
-                error.remedy = "Repair or remove the member"
+                error.remedy = f"{bytes_remedy(value['path'])}. Otherwise repair or remove it"
                 conversion.problems.setdefault(sample, samples.blame(error, row))
             except ImportError as error:
                 warnings.warn(f"{name!r} was not decoded: {error}", stacklevel=2)

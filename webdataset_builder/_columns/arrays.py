@@ -17,6 +17,10 @@ LONGEST_NPY_HEADER = 10_000
 # An empty array's other axes cost no bytes in the file, but do in Arrow's offsets.
 MOST_EMPTY_ROWS = 1 << 20
 
+ZIP_MAGIC = b"PK\x03\x04"
+# Before version 1.6, torch wrote no zip but pickles, and this number in the first of them.
+OLD_TORCH_MAGIC = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")
+
 TENBIN_MAGIC = b"~TenBin~"
 _TENBIN_DTYPES = {kind + size for kind in "fiu" for size in "1248"} - {"f1"}
 
@@ -89,6 +93,9 @@ def _tenbin_chunk(data: memoryview, at: int) -> tuple[memoryview, int]:
 
 
 def read_torch(data: memoryview) -> Any:
+    # Most of what is not torch's is told here, without the seconds that importing it takes.
+    if data[:4] != ZIP_MAGIC and OLD_TORCH_MAGIC not in bytes(data[:32]):
+        raise ValueError("it was not written by torch.save")
     import torch
 
     try:

@@ -154,6 +154,13 @@ def known_codecs(max_member_size: int) -> dict[str, Codec]:
     return {suffix: codec for suffixes, codec in groups.items() for suffix in suffixes.split()}
 
 
+def bytes_remedy(member: str) -> str:
+    """For media that may be whole, but of a kind that our decoders do not know."""
+    *_, before, last = f".{member}".lower().split(".")
+    suffix = before if last in COMPRESSION_SUFFIXES else last
+    return f"If it is whole, pass decoders={{{suffix!r}: 'bytes'}} and decode it yourself"
+
+
 def user_codec(field: str, choice: Any, known: dict[str, Codec]) -> Codec:
     """The codec for one entry of the `decoders` option."""
     if isinstance(choice, str) and choice.lower().lstrip(".") in known:

@@ -58,6 +58,10 @@ class Selection:
     def chosen_codec(self, field: str) -> Codec | None:
         return next((self._chosen[s] for s in self._suffixes(field) if s in self._chosen), None)
 
+    def may_stay_bytes(self, field: str) -> bool:
+        """`pt` is also Portuguese and any pickle, and stock gives its bytes without looking."""
+        return self._suffixes(field)[-1] == "pt" and not self.chosen_codec(field)
+
     def _suffixes(self, field: str) -> list[str]:
         """From the whole field down to its last part, with and then without any compression."""
         parts = field.lower().split(".")

@@ -25,10 +25,12 @@ from .types import (
     Media,
     Schema,
     Type,
+    Undecoded,
     accepts,
     arrow_type,
     describe,
     holds,
+    join,
     type_of,
     unknown_keys,
     unlabelled,
@@ -127,14 +129,17 @@ class _Builder:
         codec, *others = self._codecs(name)
         if isinstance(type_, Media):
             return rows, self._media(rows, is_referenced)
-        if codec.is_opaque and type_ in (BYTES, Declared(pa.binary())):
+        fields = self._selection.fields_of(name)
+        gives_bytes = codec.is_opaque or any(map(self._selection.may_stay_bytes, fields))
+        if gives_bytes and type_ in (BYTES, Undecoded(), Declared(pa.binary())):
             return rows, self._gather(rows).cast(pa.binary())
         if codec.decode_column and not others and len(rows):
             array = codec.decode_column(self._gather(rows), type_)
             if array is not None:
                 return rows, array
         values = self._decode(name, rows)
-        self.found[name] = found = type_of(list(values.values()))
+        found = type_of(list(values.values()))
+        self._note_type(name, found)
         if accepts(type_, found):
             with suppress(*MISFITS):
                 array = encode(list(values.values()), type_)
@@ -148,7 +153,7 @@ class _Builder:
         if codec.type != NULL and (codec.is_opaque or not others):
             self.found[name] = codec.type
         else:
-            self.found[name] = type_of(list(self._decode(name, self._readable(rows)).values()))
+            self._note_type(name, type_of(list(self._decode(name, self._readable(rows)).values())))
 
     def report_unknown(self, what: str, name: str, row: int) -> None:
         if name not in self.unknown:
@@ -168,6 +173,9 @@ class _Builder:
 
     def _report(self, error: WebDatasetError, row: int) -> None:
         self.problems.setdefault(int(self._samples.owner[row]), self._samples.blame(error, row))
+
+    def _note_type(self, name: str, type_: Type) -> None:
+        self.found[name] = join(self.found.get(name, NULL), type_)
 
     def _first_in_sample(self, rows: Ints) -> Any:
         owners = self._samples.owner[rows]
@@ -214,6 +222,9 @@ class _Builder:
                 remedy = f"Repair the member, pass decoders={{{self._field(row)!r}: 'bytes'}}"
                 cause = f"the member cannot be decoded: {type(error).__name__}: {str(error)[:200]}"
                 self._report(SampleError(cause, f"{remedy}, {OR_SKIP}"), row)
+                if self._selection.may_stay_bytes(self._field(row)):
+                    reason = f"member {self._samples.members.name(row)!r}: {cause}"
+                    self._note_type(name, Undecoded(reason=reason))
         if len(self._codecs(name)) > 1:
             return {row: unlabelled(value) for row, value in values.items()}
         return values

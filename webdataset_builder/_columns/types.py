@@ -6,7 +6,7 @@ type is written `[item]` and an object type `{key: type}`.
 """
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import reduce
 from itertools import chain
 from typing import Any, TypeAlias
@@ -27,6 +27,15 @@ EXACT_IN_FLOAT = 2**53
 class Leaf:
     name: str
     arrow: pa.DataType
+
+
+@dataclass(frozen=True)
+class Undecoded(Leaf):
+    """The members' own bytes, for a column whose suffix proved to be no guide to its content."""
+
+    name: str = "bytes"
+    arrow: pa.DataType = field(default_factory=pa.binary)
+    reason: str = field(default="", compare=False)
 
 
 @dataclass(frozen=True)
@@ -89,9 +98,9 @@ def unlabelled(value: Any) -> Any:
 
 
 def join(first: Type, second: Type) -> Type:
-    if second in (first, NULL):
+    if second in (first, NULL) or isinstance(first, Undecoded):
         return first
-    if first == NULL:
+    if first == NULL or isinstance(second, Undecoded):
         return second
     if isinstance(first, list) and isinstance(second, list):
         return _list_of(join(first[0], second[0]))

@@ -12,6 +12,7 @@ import datasets
 import PIL.Image
 import pyarrow as pa
 
+from .._columns.codecs import bytes_remedy
 from .._columns.encode import json_text
 from .._errors import OR_SKIP, SampleError, WebDatasetError, logger
 from .._media.audio import read_sound, write_sound
@@ -206,11 +207,13 @@ def is_stored(value: Any) -> bool:
 
 def undecodable(value: dict[str, Any], error: Exception) -> SampleError:
     reference = Reference.parse(value["path"]) if is_reference(value) else None
+    member = reference.member if reference else value["path"]
     return SampleError(
         f"the member cannot be decoded: {type(error).__name__}: {error}",
-        f"Repair it (`webdataset-builder verify --decode` lists all such members), {OR_SKIP}",
+        f"{bytes_remedy(member or '')}. Otherwise repair it (`webdataset-builder verify --decode` "
+        f"lists all such members), {OR_SKIP}",
         shard=reference.shard if reference else None,
-        member=reference.member if reference else value["path"],
+        member=member,
     )
 
 

@@ -28,6 +28,7 @@ from .._columns.types import (
     Media,
     Schema,
     Type,
+    Undecoded,
     arrow_type,
     join_schemas,
 )
@@ -79,6 +80,8 @@ def seeded(schema: Schema, card: datasets.Features | None, selection: Selection)
         codec, on_card = selection.codec(field), _declared(feature)
         if selection.chosen_codec(field):
             seeds[name] = codec.type
+        elif selection.may_stay_bytes(field) and on_card == Declared(pa.binary()):
+            seeds[name] = Undecoded()
         elif codec.type == BYTES and isinstance(on_card, Media):
             is_media = field.lower().rpartition(".")[2] not in NOT_MEDIA_SUFFIXES
             seeds[name] = on_card if is_media and on_card.kind in MEDIA else BYTES

@@ -1,6 +1,7 @@
 """Images: Pillow's pixels, turned upright."""
 
 import io
+from collections.abc import Iterator
 
 import numpy as np
 import PIL.ExifTags
@@ -9,16 +10,20 @@ import PIL.ImageOps
 import simplejpeg
 from numpy.typing import NDArray
 
+ORIENTATION = PIL.ExifTags.Base.Orientation
+JPEG_MAGIC, PNG_MAGIC = b"\xff\xd8", b"\x89PNG\r\n\x1a\n"
+# JPEG's markers. APP1 holds EXIF and XMP.
+APP1, START_OF_SCAN = 0xE1, 0xDA
+
 
 def open_image(data: bytes, mode: str | None) -> PIL.Image.Image:
-    image: PIL.Image.Image = PIL.Image.open(io.BytesIO(data))
+    image = _opened(data)
     if image.format == "EPS":
         raise ValueError("PostScript is a program, and data is never executed")
     # One call decodes it all: each return from the decoder has to wait for the GIL.
     image.decodermaxblock = max(len(data), 1 << 16)  # type: ignore[attr-defined]
     image.load()
-    if image.getexif().get(PIL.ExifTags.Base.Orientation) is not None:
-        image = PIL.ImageOps.exif_transpose(image)
+    image = _upright(image)
     return image.convert(mode) if mode and mode != image.mode else image
 
 
@@ -35,16 +40,65 @@ def image_pixels(data: bytes, mode: str | None) -> NDArray[np.generic]:
     return np.asarray(open_image(data, mode))
 
 
+def _opened(data: bytes) -> PIL.Image.Image:
+    try:
+        return PIL.Image.open(io.BytesIO(data))
+    except PIL.UnidentifiedImageError:
+        found = _find_exif(data)
+    if found is None:
+        raise PIL.UnidentifiedImageError("Pillow does not know this kind of image")
+    # Pillow looks at the EXIF block as it opens a file, and gives up at some flaws in it.
+    start, end, exif = found
+    image = PIL.Image.open(io.BytesIO(data[:start] + data[end:]))
+    image.info["exif"] = exif
+    return image
+
+
+def _upright(image: PIL.Image.Image) -> PIL.Image.Image:
+    """A flaw in the EXIF block costs the block, but not the pixels or a legible orientation."""
+    orientation = None
+    try:
+        orientation = image.getexif().get(ORIENTATION)
+        return image if orientation is None else PIL.ImageOps.exif_transpose(image)
+    except Exception:  # Pillow raises all manner of errors as it reads the block or rewrites it.
+        image = image.copy()
+    for key in "exif", "Raw profile type exif":
+        image.info.pop(key, None)
+    if orientation is not None:
+        image.getexif()[ORIENTATION] = orientation
+    return PIL.ImageOps.exif_transpose(image)
+
+
+def _find_exif(data: bytes) -> tuple[int, int, bytes] | None:
+    """Where the EXIF segment of a JPEG or chunk of a PNG starts and ends, and its content."""
+    for start, end in _jpeg_segments(data):
+        if data[start + 1] == APP1 and data.startswith(b"Exif", start + 4):
+            return start, end, data[start + 4 : end]
+    start = len(PNG_MAGIC) if data.startswith(PNG_MAGIC) else len(data)
+    while start < len(data):
+        end = start + 12 + int.from_bytes(data[start : start + 4])
+        if data.startswith(b"eXIf", start + 4):
+            return start, end, data[start + 8 : end - 4]
+        start = end
+    return None
+
+
 def _is_plain_jpeg(data: bytes) -> bool:
     """A JPEG with no orientation in the segments before its pixels."""
-    if not data.startswith(b"\xff\xd8"):
-        return False
-    at = 2
-    while data[at : at + 1] == b"\xff" and data[at + 1 : at + 2] != b"\xda":
-        end = at + 2 + int.from_bytes(data[at + 2 : at + 4])
-        if data[at + 1 : at + 2] == b"\xe1" and any(
-            data.find(tag, at, end) >= 0 for tag in (b"\x01\x12", b"\x12\x01", b"Orientation")
+    for start, end in _jpeg_segments(data):
+        if data[start + 1] == START_OF_SCAN:
+            return True
+        if data[start + 1] == APP1 and any(
+            data.find(tag, start, end) >= 0 for tag in (b"\x01\x12", b"\x12\x01", b"Orientation")
         ):
             return False
-        at = end
-    return data[at : at + 2] == b"\xff\xda"
+    return False
+
+
+def _jpeg_segments(data: bytes) -> Iterator[tuple[int, int]]:
+    """Where each segment starts and ends, as far as one follows directly on another."""
+    start = len(JPEG_MAGIC) if data.startswith(JPEG_MAGIC) else len(data)
+    while start + 4 <= len(data) and data[start] == 0xFF:
+        end = start + 2 + int.from_bytes(data[start + 2 : start + 4])
+        yield start, end
+        start = end

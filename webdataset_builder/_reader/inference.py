@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from .._columns.selection import Selection
 from .._columns.table import Conversion
-from .._columns.types import Array, Media, Schema, arrow_type, join_schemas
+from .._columns.types import Array, Media, Schema, Undecoded, arrow_type, join_schemas
 from .._errors import SchemaError, WebDatasetError
 from .._options import DefaultCount
 from .._order.plan import Span
@@ -121,6 +121,14 @@ def has_drifted(written: Schema, widest: Schema) -> bool:
 
 
 def _widened(schema: Schema, piece: Piece, conversion: Conversion) -> Schema:
+    for name, type_ in conversion.found.items():
+        if isinstance(type_, Undecoded) and schema.get(name) != type_:
+            warnings.warn(
+                f"The column {name!r} holds bytes, not tensors, because of {type_.reason}. Pass "
+                "decoders={'pt': 'bytes'} to accept that, 'txt' for text, or 'pth' to insist on "
+                "tensors.",
+                stacklevel=2,
+            )
     schema = join_schemas(schema, conversion.found)
     try:
         check_field_count(len(schema))
