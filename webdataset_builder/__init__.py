@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from ._hf.load import load
     from ._hf.registry import register, unregister
     from ._hf.webdataset import WebDataset
+    from ._hf.write import write
     from ._tar.pairs import group_samples
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "load",
     "register",
     "unregister",
+    "write",
 ]
 
 # Imported on first use: `datasets` takes a second to import, which Ray workers and `--help` skip.
@@ -40,6 +42,7 @@ _HOMES = {
     "load": "_hf.load",
     "register": "_hf.registry",
     "unregister": "_hf.registry",
+    "write": "_hf.write",
 }
 
 

@@ -7,14 +7,7 @@ import pytest
 
 import webdataset_builder
 from tests.support import image_bytes, keys, ours, tar_bytes, text_members, write_tar
-
-
-def members_in(folder):
-    members = []
-    for path in sorted(folder.glob("*.tar")):
-        with tarfile.open(path, "r:") as tar:
-            members += [(member.name, tar.extractfile(member).read()) for member in tar]
-    return members
+from tests.writer.folders import members_in
 
 
 def test_unsorted_compressed_shards_come_out_sorted_even_and_indexed(run, tmp_path):

@@ -1,13 +1,13 @@
 """`convert`: a new folder of Parquet files or clean tars, which appears whole or not at all."""
 
 import sys
-import tempfile
 from argparse import Namespace
 from pathlib import Path
 
 from .._errors import WebDatasetError
 from .._reader.part import Shard
 from .._reader.reader import Reader
+from .._writer.draft import Draft, drafted
 from .problems import problem_facts
 from .repack import repack
 from .terminal import Result, counted
@@ -15,16 +15,11 @@ from .terminal import Result, counted
 
 def run(arguments: Namespace, reader: Reader, shards: list[Shard]) -> Result:
     output: Path = arguments.output.resolve()
-    if output.exists() and (output.is_file() or any(output.iterdir())):
-        raise ValueError(f"{str(output)!r} exists, and is never overwritten. Name a new folder.")
     if arguments.unclosed and arguments.to != "tar":
         raise ValueError("--unclosed needs --to tar. Convert to tar first, and that to Parquet.")
     if arguments.to == "tar" and reader.options.missing != "null" and not reader.options.columns:
         raise ValueError("With --to tar, --missing needs --columns.")
-    output.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".incomplete-", dir=output.parent) as scratch:
-        draft = Path(scratch, "output")
-        draft.mkdir()
+    with drafted(output) as draft:
         skipped: list[WebDatasetError] | None  # The builder logs what it skips.
         if arguments.to == "tar":
             samples, skipped = repack(
@@ -32,8 +27,7 @@ def run(arguments: Namespace, reader: Reader, shards: list[Shard]) -> Result:
             )
         else:
             samples, skipped = _to_parquet(arguments, reader, shards, draft), None
-        names = sorted(path.name for path in draft.iterdir())
-        draft.rename(output)
+        names = sorted(path.name for path in draft.folder.iterdir())
     facts = {
         "files": [str(output / name) for name in names],
         "samples": samples,
@@ -45,17 +39,17 @@ def run(arguments: Namespace, reader: Reader, shards: list[Shard]) -> Result:
     return Result(facts, lines)
 
 
-def _to_parquet(arguments: Namespace, reader: Reader, shards: list[Shard], draft: Path) -> int:
+def _to_parquet(arguments: Namespace, reader: Reader, shards: list[Shard], draft: Draft) -> int:
     from .._hf.exports import write_parquet
 
     files, samples = write_parquet(
         [shard.url for shard in shards],
         reader.options,
         arguments.storage_options,
-        draft.parent,
+        draft.scratch,
         arguments.shard_size,
         shows_progress=sys.stderr.isatty(),
     )
     for file in files:
-        file.rename(draft / file.name)
+        file.rename(draft.folder / file.name)
     return samples

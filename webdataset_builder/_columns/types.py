@@ -90,6 +90,15 @@ class Word(str):
     """A label that is not a number."""
 
 
+@dataclass(frozen=True)
+class MediaFile:
+    """A value of a `Media` type, on its way into a shard."""
+
+    data: bytes
+    kind: str
+    suffix: str
+
+
 def unlabelled(value: Any) -> Any:
     """A label as an ordinary value, for a column that holds more than labels."""
     if isinstance(value, Digits | Word):
@@ -246,6 +255,8 @@ def _type_of_class(cls: type, values: list[Any], depth: int) -> Type:
         return STRING if _is_utf8("".join(values)) else JSON
     if cls is Word:
         return LABEL
+    if cls is MediaFile:
+        return _join_all(map(Media, {value.kind for value in values}))
     if cls is np.ndarray:
         return _type_of_arrays(values)
     if cls in _SCALARS:

@@ -24,6 +24,8 @@ def open_image(data: bytes, mode: str | None) -> PIL.Image.Image:
     image.decodermaxblock = max(len(data), 1 << 16)  # type: ignore[attr-defined]
     image.load()
     image = _upright(image)
+    # With this, `write` can store the file itself, if the pixels are still the same by then.
+    image.original_file = data  # type: ignore[attr-defined]
     return image.convert(mode) if mode and mode != image.mode else image
 
 

@@ -62,7 +62,9 @@ def _infer_split(reader: Reader, shards: Sequence[Shard], schema: Schema) -> Sch
             grouping.add(piece)
     if report.damage and not schema and reader.options.on_error == "raise":
         raise report.damage
-    grouping.check()
+    # A count file vouches for the samples, even if each of them has only one member.
+    if any(shard.count is None for shard in shards):
+        grouping.check()
     return schema
 
 

@@ -69,8 +69,7 @@ def read_dali_index(data: bytes) -> Listing:
     else:
         keys = pa.array(line[::width]).cast(pa.large_string()).cast(pa.large_binary())
         names = pc.binary_join_element_wise(keys, column(0), pa.scalar(b".", pa.large_binary()))
-    unknown, kind = np.full(len(offset), -1), np.full(len(offset), FILE, np.uint8)
-    members = Members(names, unknown, offset, size, kind)
+    members = Members.of_files(names, offset, size)
     # The shard decides the order of the rows, however its index is arranged.
     if (np.diff(offset) < 0).any():
         members = members[offset.argsort(kind="stable")]
@@ -78,6 +77,14 @@ def read_dali_index(data: bytes) -> Listing:
 
 
 def write_dali_index(samples: Samples) -> bytes:
+    return dali_first_line(len(samples)) + dali_lines(samples)
+
+
+def dali_first_line(count: int) -> bytes:
+    return b"v1.2 %d\n" % count
+
+
+def dali_lines(samples: Samples) -> bytes:
     members = samples.members
     unwritable = pc.match_substring_regex(members.names, r"[\s\v]").to_numpy(zero_copy_only=False)
     for row in np.flatnonzero(unwritable | (members.kind != FILE))[:1]:
@@ -94,7 +101,7 @@ def write_dali_index(samples: Samples) -> bytes:
     entries = pc.binary_join_element_wise(*words, space)
     lines = pc.binary_join(pa.LargeListArray.from_arrays(samples.bounds, entries), space)
     body = pc.binary_join(pa.LargeListArray.from_arrays([0, len(lines)], lines), newline)
-    return b"v1.2 %d\n%b%b" % (len(samples), body[0].as_py(), b"\n" if len(samples) else b"")
+    return b"%b%b" % (body[0].as_py(), b"\n" if len(samples) else b"")
 
 
 def write_kept_index(listing: Listing) -> bytes:

@@ -1,5 +1,6 @@
 """Splits a member's name into key, one separator and field: the plain rule, and in bulk."""
 
+import re
 from typing import NamedTuple
 
 import numpy as np
@@ -54,3 +55,31 @@ def is_clutter(name: bytes) -> bool:
     """Folders and what macOS adds to archives: left out without a word."""
     base = name.rpartition(b"/")[2]
     return base in (b"", b".DS_Store") or base.startswith(b"._")
+
+
+LONGEST_NAME_PART = 1000
+_UNWRITABLE = r"[\x00-\x1f\x7f\ud800-\udfff]", "has a control character or half a surrogate pair"
+_TOO_LONG = rf"\A.{{{LONGEST_NAME_PART + 1}}}", f"has more than {LONGEST_NAME_PART} characters"
+_KEY_FAULTS = (
+    _UNWRITABLE,
+    _TOO_LONG,
+    (r"\A[/\\]|\A[A-Za-z]:|(\A|[/\\])\.\.([/\\]|\Z)", "would escape the folder when extracted"),
+    (r"(\A|/)\Z", "is empty, or ends in a slash"),
+    (r"\.[^/]*\Z", "has a dot in its last part, where readers end the key"),
+    (r"(\A|/)__[^/]*\Z", "has a last part that starts with '__', which readers leave out"),
+)
+_FIELD_FAULTS = (_UNWRITABLE, _TOO_LONG, (r"\A\Z", "is empty"), (r"[/\\]", "has a slash"))
+_SAFE_KEY = re.compile(r"([\w-]{1,80}/){0,8}[^\W_][\w-]{0,80}", re.ASCII)
+
+
+def key_fault(key: str) -> str | None:
+    """Why a key must not be written, if it would not read back or is unsafe to extract."""
+    return None if _SAFE_KEY.fullmatch(key) else _first_fault(key, _KEY_FAULTS)
+
+
+def field_fault(field: str) -> str | None:
+    return _first_fault(field, _FIELD_FAULTS)
+
+
+def _first_fault(text: str, faults: tuple[tuple[str, str], ...]) -> str | None:
+    return next((fault for pattern, fault in faults if re.search(pattern, text)), None)

@@ -46,6 +46,12 @@ class Members:
         return Members(names, start, offset, size, kind.astype(np.uint8), links)
 
     @staticmethod
+    def of_files(names: pa.LargeBinaryArray, offset: Ints, size: Ints) -> "Members":
+        """Regular files, of which only the place of the data is known."""
+        count = len(names)
+        return Members(names, np.full(count, -1), offset, size, np.full(count, FILE, np.uint8))
+
+    @staticmethod
     def join(parts: Sequence["Members"]) -> "Members":
         parts = [part for part in parts if len(part)]
         if len(parts) < 2:

@@ -1,5 +1,6 @@
 """Many spans of one buffer as one Arrow array, without a Python loop."""
 
+from itertools import pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -34,3 +35,9 @@ def spans_of(array: pa.LargeBinaryArray) -> tuple[Bytes, Ints, Ints]:
     _, offsets, data = array.buffers()
     bounds = np.frombuffer(offsets, np.int64, len(array) + 1, 8 * array.offset)
     return np.frombuffer(data or b"", np.uint8, bounds[-1]), bounds[:-1], bounds[1:]
+
+
+def runs_of(numbers: Ints) -> list[slice]:
+    """The stretches of equal neighbours."""
+    starts = np.flatnonzero(np.diff(numbers, prepend=numbers[:1] - 1)).tolist()
+    return [slice(start, stop) for start, stop in pairwise([*starts, len(numbers)])]

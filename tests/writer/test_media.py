@@ -1,0 +1,118 @@
+"""Media keep their bytes, and what has none is encoded without loss."""
+
+import io
+
+import datasets
+import numpy as np
+import PIL.Image
+import pytest
+import soundfile
+
+from tests.servers import serve
+from tests.support import image_bytes, ours, sound_bytes, write_tar
+from tests.writer.folders import load, members_in
+from webdataset_builder import write
+from webdataset_builder._media.files import SIGNATURES, suffix_of
+
+JPEGS = [image_bytes(seed, format="JPEG") for seed in range(3)]
+MEMBERS = [
+    member
+    for n, jpeg in enumerate(JPEGS)
+    for member in [(f"{n}.jpg", jpeg), (f"{n}.flac", sound_bytes(n)), (f"{n}.json", b'{"a":"1"}')]
+]
+
+
+@pytest.mark.parametrize("media", ["embed", "reference"])
+def test_a_dataset_of_ours_is_written_as_it_was(tmp_path, streaming, media):
+    members = [*MEMBERS, ("3.jpg", b"cannot be decoded")]
+    dataset = ours(write_tar(tmp_path / "in.tar", members), streaming=streaming, media=media)
+    write(dataset.with_format("numpy"), tmp_path / "out")
+    assert members_in(tmp_path / "out") == members
+
+
+def test_remote_references_are_fetched(tmp_path):
+    write_tar(tmp_path / "in.tar", MEMBERS)
+    with serve(tmp_path) as server:
+        write(ours(server.url("in.tar"), media="reference"), tmp_path / "out")
+    assert members_in(tmp_path / "out") == MEMBERS
+
+
+STEPS = {
+    "map": lambda ds: ds.map(lambda row: row),
+    "map with features": lambda ds: ds.map(lambda row: {}, features=ds.features),
+    "batched map": lambda ds: ds.map(lambda batch: {}, batched=True),
+    "filter": lambda ds: ds.filter(lambda row: True),
+    "undecoded": lambda ds: ds.decode(False),
+    "interleaved": lambda ds: datasets.interleave_datasets([ds]),
+    "rows": lambda ds: (row for row in ds),
+}
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_steps_that_leave_media_alone_keep_their_bytes(tmp_path, step):
+    stream = ours(write_tar(tmp_path / "in.tar", MEMBERS), streaming=True)
+    write(STEPS[step](stream), tmp_path / "out")
+    assert members_in(tmp_path / "out") == MEMBERS
+
+
+def test_files_of_another_builder_are_embedded(tmp_path, streaming):
+    formats = ["JPEG", "PNG", "JPEG", "WEBP"]
+    files = [image_bytes(n, format=format) for n, format in enumerate(formats)]
+    for number, data in enumerate(files):
+        (tmp_path / str(number)).write_bytes(data)
+    paths = [str(tmp_path / str(number)) for number in range(4)]
+    dataset = datasets.Dataset.from_dict({"photo": paths}).cast_column("photo", datasets.Image())
+    write(dataset.to_iterable_dataset() if streaming else dataset, tmp_path / "out")
+    assert members_in(tmp_path / "out") == [(f"{n:09d}.photo.jpg", files[n]) for n in range(4)]
+    assert [image.format for image in load(tmp_path / "out")["photo.jpg"]] == formats
+
+
+def test_bytes_under_the_suffix_of_media_are_those_media(tmp_path):
+    write([{"jpg": JPEGS[0]}, {"jpg": b"corrupt"}], tmp_path / "out")
+    assert members_in(tmp_path / "out") == [
+        ("000000000.jpg", JPEGS[0]),
+        ("000000001.jpg", b"corrupt"),
+    ]
+    assert load(tmp_path / "out").features["jpg"] == datasets.Image()
+
+
+def test_an_image_keeps_its_file_only_while_its_pixels_are_unchanged(tmp_path):
+    (tmp_path / "a.jpg").write_bytes(JPEGS[0])
+    with PIL.Image.open(tmp_path / "a.jpg") as same, PIL.Image.open(tmp_path / "a.jpg") as changed:
+        changed.putpixel((0, 0), (1, 2, 3))
+        write([{"jpg": same}, {"jpg": changed}], tmp_path / "out")
+    assert members_in(tmp_path / "out")[0][1] == JPEGS[0]
+    assert load(tmp_path / "out")[1]["jpg"].tobytes() == changed.tobytes()
+
+
+def test_images_of_every_mode_keep_their_pixels(tmp_path):
+    noise = np.random.default_rng(0).bytes(400)
+    modes = ["1", "L", "LA", "P", "RGB", "RGBA", "I;16", "I;16B", "I", "F", "CMYK", "LAB"]
+    images = [PIL.Image.frombytes(mode, (5, 4), noise) for mode in modes]
+    images[modes.index("P")].putpalette((noise * 2)[:768])
+    exif = PIL.Image.Exif()
+    exif[PIL.ExifTags.Base.Orientation] = 6
+    images.append(PIL.Image.open(io.BytesIO(image_bytes(format="JPEG", exif=exif))))
+    write(({"image": image} for image in images), tmp_path / "out")
+
+    def pixels(image):
+        return image.mode, image.size, image.tobytes(), image.getpalette()
+
+    assert list(map(pixels, load(tmp_path / "out")["image.png"])) == list(map(pixels, images))
+
+
+@pytest.mark.parametrize("dtype", ["int16", "int32", "float32", "float64"])
+def test_sound_arrays_keep_every_sample(tmp_path, dtype):
+    array = np.random.default_rng(0).uniform(-30_000, 30_000, (2, 50)).astype(dtype)
+    write([{"voice": {"array": array, "sampling_rate": 8000}}], tmp_path / "out")
+    [(name, data)] = members_in(tmp_path / "out")
+    samples, rate = soundfile.read(io.BytesIO(data), dtype=dtype)
+    assert (name, rate, samples.T.tolist()) == ("000000000.voice.wav", 8000, array.tolist())
+
+
+def test_formats_are_known_by_their_content():
+    for suffix in SIGNATURES["image"]:
+        format = PIL.Image.registered_extensions()[f".{suffix}"]
+        assert suffix_of(image_bytes(format=format), "image") == suffix
+    for suffix in ("wav", "flac", "ogg", "mp3", "aiff"):
+        assert suffix_of(sound_bytes(format=suffix.upper()), "audio") == suffix

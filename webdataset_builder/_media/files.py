@@ -1,0 +1,96 @@
+"""Pixels and sound to the bytes of a file, without loss; and a file's format from its bytes."""
+
+import io
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import PIL.Image
+import soundfile
+
+from .image import open_image
+
+# What files start with, by kind and suffix. The first suffix of a kind stands for unknown formats.
+SIGNATURES = {
+    "image": {
+        "png": rb"\x89PNG",
+        "jpg": rb"\xff\xd8\xff",
+        "webp": rb"RIFF....WEBP",
+        "gif": rb"GIF8[79]a",
+        "tiff": rb"II[*+]\0|MM\0[*+]",
+        "bmp": rb"BM....\0\0\0\0",
+        "avif": rb"....ftypavi[fs]",
+        "jp2": rb"\0\0\0\x0cjP  ",
+        "ppm": rb"P[1-6]\s",
+    },
+    "audio": {
+        "wav": rb"(?:RIFF|RF64)....WAVE",
+        "flac": rb"fLaC",
+        "opus": rb"OggS.{24}OpusHead",
+        "ogg": rb"OggS",
+        "mp3": rb"ID3|\xff[\xe2\xe3\xf2\xf3\xfa\xfb]",
+        "aiff": rb"FORM....AIF[FC]",
+        "m4a": rb"....ftyp",
+    },
+    "video": {
+        "mp4": rb"....ftyp(?!qt)",
+        "mov": rb"....ftypqt",
+        "webm": rb"\x1a\x45\xdf\xa3.{,40}webm",
+        "mkv": rb"\x1a\x45\xdf\xa3",
+        "avi": rb"RIFF....AVI ",
+    },
+    "mesh": {"glb": rb"glTF", "ply": rb"ply\s", "stl": rb"solid"},
+}
+_PATTERNS = {
+    kind: re.compile(b"|".join(b"(?P<%b>%b)" % (s.encode(), p) for s, p in starts.items()), re.S)
+    for kind, starts in SIGNATURES.items()
+}
+_IMAGE_FORMATS = {
+    **dict.fromkeys(("1", "L", "LA", "P", "RGB", "RGBA", "I;16"), "PNG"),
+    **dict.fromkeys(("I", "F", "CMYK", "LAB", "I;16B"), "TIFF"),
+}
+_SOUND_SUBTYPES = {"int16": "PCM_16", "int32": "PCM_32", "float32": "FLOAT", "float64": "DOUBLE"}
+
+
+def suffix_of(data: bytes, kind: str) -> str | None:
+    match = _PATTERNS[kind].match(data)
+    return match.lastgroup if match else None
+
+
+def image_file(image: PIL.Image.Image) -> bytes:
+    """The file that the image was opened from, if it still has those pixels; else PNG or TIFF."""
+    with suppress(OSError, ValueError):
+        name = getattr(image, "filename", None)
+        original = Path(name).read_bytes() if name else getattr(image, "original_file", None)
+        if original and _pixels(open_image(original, None)) == _pixels(image):
+            return original
+    if image.mode not in _IMAGE_FORMATS:
+        raise ValueError(f"no lossless format holds an image of mode {image.mode!r}")
+    file = io.BytesIO()
+    # A copy has no TIFF tags, of which the orientation would turn the pixels when they are read.
+    bare = image.copy()
+    bare.info = {k: v for k, v in image.info.items() if k in ("transparency", "icc_profile")}
+    bare.save(file, _IMAGE_FORMATS[image.mode])
+    return file.getvalue()
+
+
+def sound_file(array: Any, sampling_rate: int) -> bytes:
+    """A WAV with samples of the array's own type. Channels come first."""
+    array = np.asarray(array)
+    subtype = _SOUND_SUBTYPES.get(array.dtype.name)
+    if subtype is None:
+        raise ValueError(f"a sound must be of {' or '.join(_SOUND_SUBTYPES)}, not {array.dtype}")
+    file = io.BytesIO()
+    try:
+        soundfile.write(file, array.T, sampling_rate, subtype, format="WAV")
+    except soundfile.SoundFileError:
+        cause = f"WAV cannot hold (channels, samples) of {array.shape} at {sampling_rate} Hz"
+        raise ValueError(cause) from None
+    return file.getvalue()
+
+
+def _pixels(image: PIL.Image.Image) -> tuple[Any, ...]:
+    colours = image.getpalette(), image.info.get("transparency")
+    return image.mode, image.size, image.tobytes(), colours

@@ -1,0 +1,193 @@
+"""Rows to samples, in two passes.
+
+The first pass encodes each value and puts it in a spool. Only when every split has been seen are
+the fields known, since a late value can change its column's suffix, and with them the sizes.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from .._columns.column import CONVERT, Column
+from .._columns.encodings import AS_JSON, ENCODINGS
+from .._columns.types import NULL, Schema
+from .._errors import SampleError, SchemaError, WebDatasetError
+from .._media.files import suffix_of
+from .._tar.keys import KEY, URL, field_fault, key_fault
+from .._tar.members import Members
+from .._tar.packing import Contents
+from .._tar.samples import MAX_FIELDS, Samples
+from .._tar.spans import spans_of
+from .shards import size_in_tar
+from .spool import Spool
+from .values import OVERHEAD, Intake, ReadFile
+
+BATCH_SIZE = 4 << 20
+NUMBER_THEM = f"or remove the column {KEY!r} to have the samples numbered"
+# A sample exists only through a member. One of None alone gets a JSON null, here if need be.
+PLACEHOLDER = "none.json"
+
+_ENCODINGS = {encoding.suffix.encode(): encoding for encoding in ENCODINGS}
+
+
+class RowWriter:
+    """Call `add` for each split, then `finish`, then `size` and `contents` for each split."""
+
+    def __init__(self, scratch: Path, batch_size: int = BATCH_SIZE) -> None:
+        self._scratch, self._batch_size = scratch, batch_size
+        self._columns: dict[str, Column] = {}
+        self._spools: dict[str, Spool] = {}
+        self._has_bare_rows = False
+        self._null_holder: Column | None = None
+
+    def add(
+        self, split: str, rows: Iterable[Mapping[str, Any]], declared: Schema, read_file: ReadFile
+    ) -> int:
+        """Returns the number of rows. `declared` is what is known of their columns beforehand."""
+        expected = {name: self._column(name).expected(type_) for name, type_ in declared.items()}
+        for name, type_ in expected.items():
+            self._columns[name].declare(type_)
+        spool = self._spools[split] = Spool(self._scratch)
+        count = 0
+        for keys, values in self._batches(rows, expected, Intake(read_file)):
+            spool.add(self._encoded(keys, values))
+            count += len(keys)
+        return count
+
+    def finish(self) -> dict[str, Column]:
+        """The columns, by field."""
+        if self._has_bare_rows:
+            holders = (column for column in self._columns.values() if column.encoding is AS_JSON)
+            self._null_holder = next(holders, None) or self._column(PLACEHOLDER)
+        by_field: dict[str, Column] = {}
+        for column in self._columns.values():
+            if (other := by_field.setdefault(column.field, column)) is not column:
+                both = f"the columns {other.name!r} and {column.name!r}"
+                raise SchemaError(f"{both} would both be the field {column.field!r}", "Rename one")
+        return by_field
+
+    def size(self, split: str) -> int:
+        return sum(size_in_tar(self._samples(table)[0]) for table in self._spools[split])
+
+    def contents(self, split: str) -> Iterator[Contents]:
+        for table in self._spools[split].drain():
+            samples, columns = self._samples(table)
+            yield Contents(samples, np.concatenate([spans_of(array)[0] for array in columns]))
+
+    def _column(self, name: Any) -> Column:
+        if name not in self._columns:
+            if fault := field_fault(name) if isinstance(name, str) else "is not a string":
+                raise SchemaError(f"the column name {name!r:.200} {fault}", "Rename the column")
+            if len(self._columns) >= MAX_FIELDS:
+                cause = f"the column {name!r} is past the limit of {MAX_FIELDS} columns"
+                raise SchemaError(cause, "Gather columns in a dict or a list")
+            self._columns[name] = Column(name)
+        return self._columns[name]
+
+    def _batches(
+        self, rows: Iterable[Mapping[str, Any]], expected: Schema, intake: Intake
+    ) -> Iterator[tuple[list[str], dict[str, dict[int, Any]]]]:
+        """Keys, and each column's values by their place in the batch. None is left out."""
+        keys: list[str] = []
+        values: dict[str, dict[int, Any]] = {}
+        are_keyed = False
+        for number, row in enumerate(rows):
+            if not isinstance(row, Mapping):
+                raise TypeError(f"row {number} is of type {type(row).__name__}, and not a dict")
+            are_keyed = KEY in row if number == 0 else are_keyed
+            key = _key_of(row, number, are_keyed)
+            for name, value in row.items():
+                if name in (KEY, URL):
+                    continue
+                column = self._columns.get(name) or self._column(name)
+                if value is not None:
+                    value = _taken_in(value, column, expected, intake, key)
+                    values.setdefault(name, {})[len(keys)] = value
+            keys.append(key)
+            # A table has room for every column in every row.
+            intake.size += OVERHEAD + 16 * len(self._columns)
+            if intake.size >= self._batch_size:
+                yield keys, values
+                keys, values, intake.size = [], {}, 0
+        if keys:
+            yield keys, values
+
+    def _encoded(self, keys: list[str], values: dict[str, dict[int, Any]]) -> pa.Table:
+        """The keys, and each column's members with the suffix of their encoding as metadata."""
+        fields, arrays = [pa.field(KEY, pa.large_binary())], [pa.array(keys, pa.large_binary())]
+        for name, by_place in values.items():
+            column = self._columns[name]
+            arrays.append(column.members(list(map(by_place.get, range(len(keys)))), keys))
+            fields.append(pa.field(name, pa.large_binary(), metadata={"": column.encoding.suffix}))
+        self._has_bare_rows |= len(set().union(*values.values())) < len(keys)
+        return pa.Table.from_arrays(arrays, schema=pa.schema(fields))
+
+    def _samples(self, table: pa.Table) -> tuple[Samples, list[pa.LargeBinaryArray]]:
+        """The samples, and the arrays whose bytes, joined, the members' offsets point into."""
+        keys = table[KEY].chunk(0)
+        arrays = {}
+        for field, chunks in zip(table.schema, table.columns, strict=True):
+            if field.name != KEY:
+                column, encoding = self._columns[field.name], _ENCODINGS[field.metadata[b""]]
+                arrays[column] = column.finished(chunks.chunk(0), encoding, keys)
+        if holder := self._null_holder:
+            members = arrays.get(holder, pa.nulls(len(keys), pa.large_binary()))
+            is_bare = ~np.any([_is_valid(array) for array in (members, *arrays.values())], axis=0)
+            arrays[holder] = pc.if_else(is_bare, _binary(b"null"), members)
+        columns = [column for column in self._columns.values() if column in arrays]
+        ordered = [arrays[column] for column in columns]
+        return _side_by_side(keys, [column.field for column in columns], ordered), ordered
+
+
+def _key_of(row: Mapping[str, Any], number: int, are_keyed: bool) -> str:
+    if (KEY in row) != are_keyed:
+        cause = f"only one of the rows 0 and {number} has a {KEY!r}"
+        raise SampleError(cause, f"Give every row a key, {NUMBER_THEM}")
+    if not are_keyed:
+        return f"{number:09d}"
+    key = row[KEY]
+    if fault := key_fault(key) if isinstance(key, str) else "is not a string":
+        cause = f"the key {key!r:.200} of row {number} {fault}"
+        raise SampleError(cause, f"Change the key, {NUMBER_THEM}", key=f"{key!s:.200}")
+    return str.__str__(key)
+
+
+def _taken_in(value: Any, column: Column, expected: Schema, intake: Intake, key: str) -> Any:
+    # Bytes under a name such as "jpg" are the file itself, as in webdataset's writer.
+    if type(value) is bytes and column.media_kind and suffix_of(value, column.media_kind):
+        return intake.file(value, column.media_kind)
+    try:
+        return intake.value(value, expected.get(column.name, NULL))
+    except WebDatasetError:
+        raise
+    except (ValueError, OverflowError) as error:
+        cause = f"the value of {column.name!r} cannot be written: {error}"
+        raise SampleError(cause, CONVERT, key=key) from None
+
+
+def _side_by_side(
+    keys: pa.LargeBinaryArray, fields: list[str], arrays: list[pa.LargeBinaryArray]
+) -> Samples:
+    """A sample for each key, with a member for each array that is not null in its row."""
+    spans = list(map(spans_of, arrays))
+    bases = np.cumsum([0, *(len(data) for data, _, _ in spans[:-1])])
+    starts = np.stack([start for _, start, _ in spans], 1)
+    ends = np.stack([end for _, _, end in spans], 1)
+    is_present = np.stack(list(map(_is_valid, arrays)), 1)
+    owner, field = is_present.nonzero()
+    suffixes = pa.array(fields, pa.large_binary()).take(field)
+    names = pc.binary_join_element_wise(keys.take(owner), suffixes, _binary(b"."))
+    members = Members.of_files(names, (starts + bases)[is_present], (ends - starts)[is_present])
+    return Samples(members, field, fields, keys, np.append(0, is_present.sum(1).cumsum()))
+
+
+def _is_valid(array: pa.Array) -> Any:
+    return array.is_valid().to_numpy(zero_copy_only=False)
+
+
+def _binary(value: bytes) -> pa.Scalar:
+    return pa.scalar(value, pa.large_binary())
