@@ -7,7 +7,12 @@ from torchcodec.decoders import AudioDecoder
 
 from tests.media.flawed import FRAMES, LENGTH_FIELDS, SAMPLES, WAVE, piped, sound, stating
 from tests.support import sound_bytes
-from webdataset_builder._media.audio import read_lossless_sound, read_sound, write_sound
+from webdataset_builder._media.audio import (
+    FRAMES_AT_ONCE,
+    read_lossless_sound,
+    read_sound,
+    write_sound,
+)
 
 
 @pytest.mark.parametrize("channels", [1, 2, 3])
@@ -138,7 +143,14 @@ def test_an_unfinished_wav_that_is_not_pcm(subtype):
 
 @pytest.mark.parametrize("format", [*LENGTH_FIELDS, "OGG", "MP3", "NIST", "VOC"])
 def test_whole_sound_is_what_soundfile_reads(format):
-    for wave in WAVE[:1001], np.tile(WAVE, (15, 1))[: 4000 if format in ("OGG", "MP3") else None]:
-        data = sound(format, wave)
+    for frames in 1001, 1152, 1700, FRAMES:
+        data = sound(format, WAVE[:frames])
         expected = soundfile.read(io.BytesIO(data), dtype="float32")[0].mean(axis=1)
         np.testing.assert_allclose(read_sound(io.BytesIO(data), None).array, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("format", ["WAV", "FLAC"])
+def test_sound_that_is_longer_than_a_block(format):
+    wave = np.resize(WAVE[:, 0], FRAMES_AT_ONCE + 5)
+    result = read_lossless_sound(sound(format, wave), None)
+    np.testing.assert_array_equal(result.array * 32768, wave)

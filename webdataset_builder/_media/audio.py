@@ -10,9 +10,9 @@ import soundfile
 import soxr
 from numpy.typing import NDArray
 
-from .sound_headers import mend, padded_mp3
+from .sound_headers import mend, mp3_states_length, padded_mp3
 
-FRAMES_AT_ONCE = 1 << 18
+FRAMES_AT_ONCE = 1 << 22
 # An encoder's padding can leave this much of an MP3 unread: two frames of the largest size.
 MP3_PADDING = 2 * 1441
 _MP3_GOES_ON = re.compile(rb"(TAG.{125})?(\xff[\xe0-\xff]|ID3)", re.DOTALL)
@@ -27,6 +27,8 @@ class Sound(NamedTuple):
 
 
 class DoubtfulSoundError(ValueError):
+    """libsndfile fails, or may not have given all. A user meets this only without torchcodec."""
+
     def __str__(self) -> str:
         return f"{self.args[0]}; install torchcodec, which may read it"
 
@@ -44,13 +46,22 @@ class _Decoder(soundfile.SoundFile):
     def is_lossless(self) -> bool:
         return bool(self.subtype.startswith(("PCM", "FLOAT")))
 
-    def read_all(self) -> NDArray[np.float32]:
-        """In blocks, so that memory follows the sound that is there and not a header's claim."""
-        blocks, left = [np.empty(0, np.float32)], self.frames
-        while left and len(block := self.read(min(left, FRAMES_AT_ONCE), "float32")):
+    def read_all(self, expected: int = 0) -> NDArray[np.float32]:
+        """In blocks, so that memory follows the sound that is there and not a header's claim.
+
+        Asking for one frame more than is `expected` finds the end in a single call.
+        """
+        blocks: list[NDArray[np.float32]] = []
+        left, size = self.frames, min(expected + 1 if expected else self.frames, FRAMES_AT_ONCE)
+        while True:
+            block = self.read(size, "float32")
             blocks.append(block.mean(axis=1) if block.ndim > 1 else block)
             left -= len(block)
-        return np.concatenate(blocks)
+            if len(block) < size or not left:
+                break
+            size = min(left, FRAMES_AT_ONCE)
+        is_snug = len(blocks) == 1 and len(block) >= size - 1
+        return blocks[0] if is_snug else np.concatenate(blocks)
 
 
 def read_sound(file: IO[bytes], sampling_rate: int | None) -> Sound:
@@ -92,7 +103,7 @@ def _read(data: bytes, accepts: Callable[[_Decoder], bool]) -> Sound:
         if decoder.format == "OGG" and data.count(_OGG_STREAM_START) > 1:
             raise DoubtfulSoundError("it has several streams, and libsndfile reads one")
         try:
-            array = decoder.read_all()
+            array = decoder.read_all(mended.flac_frames)
         except soundfile.LibsndfileError:
             if not mended.flac_frames or len(_FLAC_STREAM_START.findall(data)) > 1:
                 raise
@@ -105,15 +116,11 @@ def _read(data: bytes, accepts: Callable[[_Decoder], bool]) -> Sound:
         if is_cut_in_a_frame or len(array) < mended.flac_frames:
             raise DoubtfulSoundError("it is shorter than its header states")
         if decoder.format == "MP3" and _MP3_GOES_ON.match(unread):
-            array = _read_longer_mp3(data)
+            if not mp3_states_length(data):
+                with _Decoder(padded_mp3(data)) as padded:
+                    array, unread = padded.read_all(), data[padded.source.tell() :]
+            if len(unread) > MP3_PADDING:
+                raise DoubtfulSoundError("it goes on past the length that its header states")
         if not len(array) and not mended.is_confirmed:
             raise DoubtfulSoundError("libsndfile finds no sound in it")
         return Sound(array, decoder.samplerate)
-
-
-def _read_longer_mp3(data: bytes) -> NDArray[np.float32]:
-    with _Decoder(padded_mp3(data)) as decoder:
-        array: NDArray[np.float32] = decoder.read_all()
-        if len(data) - decoder.source.tell() > MP3_PADDING:
-            raise DoubtfulSoundError("it goes on past the length that its header states")
-        return array

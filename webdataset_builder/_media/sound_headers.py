@@ -66,6 +66,12 @@ def mend(data: bytes) -> Mended:
     return Mended(data)
 
 
+def mp3_states_length(data: bytes) -> bool:
+    """Encoders that can seek put it in the first frame, under one of two tags."""
+    start = _id3_tag_length(data)
+    return any(tag in data[start : start + 64] for tag in (b"Xing", b"Info"))
+
+
 def padded_mp3(data: bytes) -> bytes:
     """An MP3 that states no length is taken to keep its first frame's bit rate, which can be 20
     times that of the rest. An empty tag at the end makes that estimate too long, not too short."""
