@@ -27,6 +27,8 @@ import hypothesis  # noqa: E402
 import pytest  # noqa: E402
 
 import webdataset_builder  # noqa: E402
+from tests.support import SIZES  # noqa: E402
+from webdataset_builder._options import Sizes  # noqa: E402
 
 datasets.config.USE_PARQUET_EXPORT = False
 hypothesis.settings.register_profile(
@@ -47,6 +49,13 @@ def fresh_datasets(tmp_path_factory, monkeypatch):
     monkeypatch.setattr(datasets.config, "DOWNLOADED_DATASETS_PATH", cache / "downloads")
     yield
     webdataset_builder.unregister()
+
+
+@pytest.fixture
+def use_sizes():
+    """Sets the sizes with which `tests.support.ours` loads, for the rest of the test."""
+    yield lambda **sizes: SIZES.update(_sizes=Sizes(**sizes))
+    SIZES.clear()
 
 
 @pytest.fixture(params=[False, True], ids=["cached", "streaming"])

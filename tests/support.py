@@ -59,8 +59,12 @@ def npy_bytes(array):
     return out.getvalue()
 
 
+SIZES = {}
+"""What the `use_sizes` fixture passes to each load."""
+
+
 def ours(data_files, **options):
-    return webdataset_builder.load(data_files, **{"split": "train", **options})
+    return webdataset_builder.load(data_files, **{"split": "train", **SIZES, **options})
 
 
 def stock(data_files, **options):

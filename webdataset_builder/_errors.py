@@ -2,6 +2,8 @@
 
 import logging
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Self
 
 logger = logging.getLogger("webdataset_builder")
@@ -65,6 +67,14 @@ class DamagedShardError(ShardError):
     """The bytes of a shard are at fault: the only ShardError that `on_error="skip"` passes."""
 
 
+class CutCompressionError(DamagedShardError):
+    """Compressed data ends before its format says that it does."""
+
+
+class HeaderChecksumError(DamagedShardError):
+    """A block lies where a header should, and is none."""
+
+
 class TransferError(ShardError, ConnectionError):
     """A shard's host failed more often than the retry budget allows, or refused the request."""
 
@@ -77,6 +87,22 @@ class AccessError(ShardError, PermissionError):
     """A shard's host wants other credentials."""
 
 
-def damaged(cause: str, *, member: str | None = None, offset: int | None = None) -> ShardError:
+@contextmanager
+def naming(url: str) -> Iterator[None]:
+    """Errors raised within name this shard, unless they name another file."""
+    try:
+        yield
+    except WebDatasetError as error:
+        error.in_shard(error.shard or url)
+        raise
+
+
+def damaged(
+    cause: str,
+    *,
+    member: str | None = None,
+    offset: int | None = None,
+    kind: type[DamagedShardError] = DamagedShardError,
+) -> ShardError:
     remedy = "Fetch or write the shard again, or pass on_error='skip' to keep its whole samples"
-    return DamagedShardError(cause, remedy, member=member, offset=offset)
+    return kind(cause, remedy, member=member, offset=offset)

@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from decimal import Decimal
 from numbers import Integral
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 KeyRule = Literal["first_dot", "last_dot", "directory"]
 Remainder = Literal["pad", "drop", "keep"]
@@ -19,6 +19,25 @@ class DefaultCount(int):
 
 
 DEFAULT_INFER_SAMPLES = DefaultCount(1000)
+
+
+class Sizes(NamedTuple):
+    """The bytes that the reader handles at a time. They never change a row, or the order."""
+
+    first_part: int = 256 << 10
+    """A shard's first part is small, so that its first row comes soon."""
+    part: int = 12 << 20
+    smallest_part: int = 2 << 20
+    """Workers and lanes divide `part` among them, down to this."""
+    largest_part: int = 32 << 20
+    """Well under the 2 GB that an Arrow column can hold. A larger sample makes a part by itself."""
+    bundled_shard: int = 256 << 10
+    """Shards up to this size are read several at once."""
+    bundle: int = 64
+    """The most shards, not bytes, that are read at once."""
+    step: int = 32 << 20
+    """A shuffle window is filled, and handed out, in steps of about this size."""
+    resharded_span: int = 32 << 20
 
 
 @dataclass(eq=False)
@@ -59,11 +78,17 @@ class Options:
     """False reads local shards with ordinary reads."""
     max_member_size: int = LARGEST_MEMBER
     """The largest member, after decompression, that is read into memory."""
+    repeat: bool = False
+    """True makes a stream endless: when an epoch ends the next begins."""
+    resume: Sequence[Mapping[str, Any]] | None = field(default=None, repr=False)
+    """The saved states of all ranks. Their epoch holds what they had not handed out."""
+    _sizes: Sizes = field(default=Sizes(), kw_only=True, repr=False)
+    """Private: tests pass small ones, so that small shards take every path."""
 
     def validate(self) -> None:
-        for name, choices in _CHOICES.items():
+        for name, choices in CHOICES.items():
             self._require(name, getattr(self, name) in choices, f"one of {choices}")
-        for name in ("case_sensitive", "mmap"):
+        for name in ("case_sensitive", "mmap", "repeat"):
             self._require(name, isinstance(getattr(self, name), bool), "True or False")
         for name, least in {"shuffle": 0, "seed": 0, "rank": 0, "world_size": 1}.items():
             self._require(name, _is_count(getattr(self, name), least), f"an integer >= {least}")
@@ -88,6 +113,12 @@ class Options:
             'a dict such as {"cap": "txt"}',
         )
 
+        are_states = isinstance(self.resume, list | tuple) and len(self.resume) > 0
+        if self.resume is not None and not (
+            are_states and all(isinstance(state, Mapping) for state in self.resume)
+        ):
+            raise ValueError("resume must be a list with the `state_dict()` of every rank")
+
     def _require(self, name: str, valid: bool, expected: str) -> None:
         if not valid:
             raise ValueError(f"{name} must be {expected}, not {getattr(self, name)!r}")
@@ -97,16 +128,17 @@ class Options:
         """Whether a stream's order is planned from the shards' sample counts."""
         return self.shuffle > 0 or self.world_size > 1
 
+    @property
+    def orders_stream(self) -> bool:
+        """Whether an option is set that only a stream can follow."""
+        return self.is_planned or self.repeat or self.resume is not None
 
-OPTION_NAMES = tuple(field.name for field in fields(Options))
 
-_CHOICES = {
-    "missing": ("null", "skip", "raise"),
-    "key_rule": ("first_dot", "last_dot", "directory"),
-    "on_unknown_field": ("warn", "raise", "ignore"),
-    "on_error": ("raise", "skip"),
-    "media": ("embed", "reference"),
-    "remainder": ("pad", "drop", "keep"),
+OPTION_NAMES = tuple(option.name for option in fields(Options))
+CHOICES = {
+    option.name: get_args(option.type)
+    for option in fields(Options)
+    if get_origin(option.type) is Literal
 }
 _UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
 _UNITS |= {"KI": 1 << 10, "MI": 1 << 20, "GI": 1 << 30, "TI": 1 << 40}

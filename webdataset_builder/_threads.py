@@ -5,6 +5,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -22,6 +23,15 @@ def thread_count(requested: int | None) -> int:
     torch_data = sys.modules.get("torch.utils.data")
     worker = torch_data.get_worker_info() if torch_data else None
     return max(1, min(MOST_DEFAULT_THREADS, cores // (worker.num_workers if worker else 1)))
+
+
+def one_ahead(items: Generator[T, None, None]) -> Generator[T, None, None]:
+    """The same items, none of which may be None. Each is made while the one before is in use."""
+    with closing(items), ThreadPoolExecutor(1, thread_name_prefix="webdataset_builder") as pool:
+        following = pool.submit(next, items, None)
+        while (item := following.result()) is not None:
+            following = pool.submit(next, items, None)
+            yield item
 
 
 def ordered_map(

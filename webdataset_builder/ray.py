@@ -14,12 +14,13 @@ from ._columns.types import STRING, Schema
 from ._errors import public_url
 from ._options import Options
 from ._order.plan import Span
-from ._reader.counts import split_spans
 from ._reader.inference import infer_schema, storage_of, whole
 from ._reader.opening import open_shards
-from ._reader.part import Shard, runs_of
+from ._reader.part import runs_of
 from ._reader.reader import Reader
 from ._reader.report import Report
+from ._shards.shard import Shard
+from ._stream.counts import split_spans
 from ._tar.keys import KEY, URL
 
 __all__ = ["read_webdataset"]
@@ -45,10 +46,10 @@ def read_webdataset(
     """
     checked = Options(**{"num_threads": 1, **options})
     reader, shards = open_shards(paths, checked, token, storage_options)
-    if checked.is_planned:
+    if checked.orders_stream:
         raise ValueError(
-            "shuffle, rank and world_size do not apply here. Use Ray's random_shuffle and "
-            "streaming_split."
+            "shuffle, rank, world_size, repeat and resume do not apply here. Use Ray's "
+            "random_shuffle and streaming_split."
         )
     source = _Datasource(reader, shards, infer_schema(reader, [shards]), override_num_blocks)
     return ray.data.read_datasource(
@@ -68,18 +69,18 @@ class _Datasource(ray.data.Datasource):
         self._projection_map: dict[str, str] | None = None
         self._reader, self._schema = reader, schema
         # Each remote size would cost a request, so there the first shard stands for all.
-        sources = [reader.storage.source(shard.url) for shard in shards]
-        sizes = [(s if s.is_local else sources[0]).stat().size or TASK_BYTES for s in sources]
+        first_size = reader.storage.source(shards[0].url).stat().size or TASK_BYTES
+        sizes = [reader.storage.free_size(shard.url) or first_size for shard in shards]
         self._size = sum(sizes)
         cluster = ray.cluster_resources() if ray.is_initialized() else {}
         cores = int(cluster.get("CPU") or os.cpu_count() or 1)
         share = -(-self._size // (task_count or 2 * cores))
         self._task_bytes = share if task_count else min(TASK_BYTES, max(SMALLEST_TASK_BYTES, share))
         # A little slack keeps shards of about the size of a task whole.
-        required, size = reader.required(schema), self._task_bytes * 5 // 4
-        self._shards, pieces = split_spans(reader, shards, whole(shards), required, size)
-        self._spans = [span for span, _ in pieces]
-        self._sizes = np.array([size or sizes[span.shard] for span, size in pieces], np.int64)
+        size = self._task_bytes * 5 // 4
+        self._shards, sized = split_spans(reader.requiring(schema), shards, whole(shards), size)
+        self._spans = [span for span, _ in sized]
+        self._sizes = np.array([size or sizes[span.shard] for span, size in sized], np.int64)
         self.tasks = runs_of((self._sizes.cumsum() - self._sizes // 2) // self._task_bytes)
 
     def get_name(self) -> str:

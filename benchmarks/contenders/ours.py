@@ -37,10 +37,12 @@ class Ours(Pipelines):
 
     def plan(self, run: Run) -> int:
         """The spans of one rank. Internal, since no public call plans without real shards."""
-        from webdataset_builder._order.plan import rank_spans
+        from webdataset_builder._order.plan import Division, Order
+        from webdataset_builder._order.stretches import stretch
 
         counts = np.random.default_rng(0).integers(5_000, 15_001, size=100_000)
-        return len(rank_spans(counts, rank=512, world_size=1024, remainder="pad", seed=0, epoch=1))
+        order = Order(counts, seed=0, epoch=1)
+        return len(order.spans(stretch(*Division(512, 1024).bounds(order.total))))
 
 
 TASKS = Ours(_load)

@@ -63,6 +63,7 @@ def test_progress_shows_only_on_a_terminal(run, tmp_path):
     assert run("verify", shard).err == ""
     screen, terminal = pty.openpty()
     environment = {**os.environ, "TQDM_NCOLS": "80", "TQDM_NROWS": "24"}
+    del environment["HF_DATASETS_DISABLE_PROGRESS_BARS"]
     subprocess.run([COMMAND, "verify", shard], stderr=terminal, env=environment, check=True)
     os.close(terminal)
     assert b"Verifying" in os.read(screen, 4096)

@@ -1,13 +1,7 @@
 import pytest
 
-from webdataset_builder._reader import part, reader, shuffle, stream
-
 
 @pytest.fixture
-def small_parts(monkeypatch):
+def small_parts(use_sizes):
     """A part holds about three samples, and a window is handed out in several steps."""
-    monkeypatch.setattr(part, "FIRST_PART", 4096)
-    monkeypatch.setattr(reader, "PART_SIZE", 12_000)
-    monkeypatch.setattr(reader, "SMALLEST_PART_SIZE", 12_000)
-    monkeypatch.setattr(shuffle, "STEP_BYTES", 300)
-    monkeypatch.setattr(stream, "RESHARD_BYTES", 20_000)
+    use_sizes(first_part=4096, part=12_000, smallest_part=12_000, step=300, resharded_span=20_000)

@@ -7,20 +7,21 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from webdataset_builder._order.plan import part_of, rank_spans, sample_count
+from webdataset_builder._order.plan import Division, Order, sample_count
 from webdataset_builder._order.random import permutation
+from webdataset_builder._order.stretches import stretch
 from webdataset_builder._order.windows import MOST_LANES, Windows
 
 all_counts = st.lists(st.integers(0, 40), min_size=1, max_size=24)
 
 
-def share(counts, rank=0, world_size=1, remainder="pad", seed=None, epoch=0):
-    options = {"rank": rank, "world_size": world_size, "remainder": remainder}
-    return rank_spans(np.array(counts), **options, seed=seed, epoch=epoch)
+def share(counts, rank=0, world_size=1, remainder="pad", seed=None, epoch=0, cuts=()):
+    order = Order(np.array(counts), seed, epoch)
+    return order.spans(stretch(*Division(rank, world_size, remainder, cuts).bounds(order.total)))
 
 
 def samples(spans):
-    return [(shard, number) for shard, start, stop in spans for number in range(start, stop)]
+    return [(shard, number) for shard, start, stop, *_ in spans for number in range(start, stop)]
 
 
 def test_permutations_of_version_1():
@@ -48,9 +49,9 @@ def test_shares_are_even_stretches_of_one_sequence(counts, world_size, remainder
 @given(all_counts, st.integers(1, 9))
 def test_workers_divide_a_share_by_its_size_alone(counts, workers):
     spans = share(counts, seed=0)
-    parts = [samples(part_of(spans, index, workers)) for index in range(workers)]
+    parts = [samples(share(counts, seed=0, cuts=[(index, workers)])) for index in range(workers)]
     assert [sample for part in parts for sample in part] == samples(spans)
-    sizes = [sample_count(part_of(share([sum(counts)]), i, workers)) for i in range(workers)]
+    sizes = [sample_count(share([sum(counts)], cuts=[(i, workers)])) for i in range(workers)]
     assert list(map(len, parts)) == sizes
 
 
@@ -62,9 +63,9 @@ def test_windows_hold_every_sample_once_and_keep_to_their_size(counts, size):
         samples(spans)
     )
     assert windows.starts(windows.count) == list(map(sample_count, windows.lanes))
-    places = [windows.places(number) for number in range(windows.count)]
-    assert sum(map(len, places)) == sum(counts)
-    for one in places:
+    slots = [windows.slots(number) for number in range(windows.count)]
+    assert sum(map(len, slots)) == sum(counts)
+    for one in slots:
         assert sorted(one) == list(range(len(one)))
         assert len(one) < size + min(size, MOST_LANES)
 
@@ -73,9 +74,9 @@ def test_windows_hold_every_sample_once_and_keep_to_their_size(counts, size):
 def test_planning_takes_no_memory_per_sample(world_size):
     counts = np.random.default_rng(0).integers(5_000, 15_001, 100_000)
     tracemalloc.start()
-    spans = part_of(share(counts, world_size - 1, world_size, seed=0, epoch=3), 7, 8)
+    spans = share(counts, world_size - 1, world_size, seed=0, epoch=3, cuts=[(7, 8)])
     windows = Windows(spans, 10_000, (0,))
-    last = windows.places(windows.count - 1)
+    last = windows.slots(windows.count - 1)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert sample_count(spans) == pytest.approx(1e9 / world_size / 8, rel=0.01)

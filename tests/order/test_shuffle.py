@@ -6,7 +6,6 @@ import pytest
 
 from tests.order.shards import numbers, stream, write_shards
 from tests.support import stock
-from webdataset_builder._reader import part, reader, shuffle
 
 
 def order(paths, epoch=0, **options):
@@ -79,12 +78,9 @@ def test_class_sorted_shards_mix_better_than_in_stocks_buffer(tmp_path, counts):
     assert mixed > classes_per_batch(stock(paths, streaming=True).shuffle(0, buffer_size=100))
 
 
-def test_memory_stays_near_one_window(tmp_path, monkeypatch):
+def test_memory_stays_near_one_window(tmp_path, use_sizes):
     size, window = 10_000, 400
-    monkeypatch.setattr(part, "FIRST_PART", 5 * size)
-    monkeypatch.setattr(reader, "PART_SIZE", 5 * size)
-    monkeypatch.setattr(reader, "SMALLEST_PART_SIZE", 5 * size)
-    monkeypatch.setattr(shuffle, "STEP_BYTES", 25 * size)
+    use_sizes(first_part=5 * size, part=5 * size, smallest_part=5 * size, step=25 * size)
     dataset = stream(write_shards(tmp_path, [400] * 4, padding=size), shuffle=window)
     before = pa.total_allocated_bytes()
     held = [pa.total_allocated_bytes() - before for _ in dataset]

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from itertools import islice
 from pathlib import Path
 
@@ -11,7 +12,6 @@ from datasets.distributed import split_dataset_by_node
 from tests.order.shards import numbers, saved, stream, write_counts, write_indexes, write_shards
 from tests.servers import serve
 from webdataset_builder import WebDatasetError
-from webdataset_builder._reader import part, reader
 
 COUNTS = [4, 3, 5, 2, 6]
 
@@ -123,8 +123,8 @@ def test_a_state_outlives_a_signature(tmp_path):
 @pytest.mark.parametrize("name", ["version", "order_version"])
 def test_a_later_version_is_refused(tmp_path, name):
     dataset = stream(write_shards(tmp_path, COUNTS))
-    text = json.dumps(state_after(dataset, 5)).replace(f'"{name}": 1', f'"{name}": 2')
-    with pytest.raises(ValueError, match=r"version.2"):
+    text = re.sub(f'"{name}": \\d', f'"{name}": 9', json.dumps(state_after(dataset, 5)))
+    with pytest.raises(ValueError, match=r"version.9"):
         resumed(dataset, json.loads(text))
 
 
@@ -135,9 +135,8 @@ def test_a_state_is_small_for_any_number_of_shards_and_rows(tmp_path):
 
 @pytest.mark.parametrize("sidecars", ["counts", "indexes"])
 @pytest.mark.parametrize("rows", [200, 201, 299])
-def test_a_resume_fetches_at_most_one_window_again(tmp_path, monkeypatch, sidecars, rows):
-    for module, name in (part, "FIRST_PART"), (reader, "PART_SIZE"), (reader, "SMALLEST_PART_SIZE"):
-        monkeypatch.setattr(module, name, 50_000)
+def test_a_resume_fetches_at_most_one_window_again(tmp_path, use_sizes, sidecars, rows):
+    use_sizes(first_part=50_000, part=50_000, smallest_part=50_000)
     paths = write_shards(tmp_path, [100] * 4, padding=10_000)
     write_indexes(paths) if sidecars == "indexes" else write_counts(paths, [100] * 4)
     sample_size = sum(Path(path).stat().st_size for path in paths) / 400

@@ -61,7 +61,8 @@ def test_the_readme_lists_every_page():
 
 def test_every_option_is_documented():
     page = (ROOT / "docs" / "options.md").read_text()
-    assert [name for name in OPTION_NAMES if f"| `{name}` |" not in page] == []
+    public = [name for name in OPTION_NAMES if not name.startswith("_")]
+    assert [name for name in public if f"| `{name}` |" not in page] == []
 
 
 def test_the_architecture_page_names_every_folder():

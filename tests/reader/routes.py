@@ -76,10 +76,9 @@ def without_url(row):
 
 def _routes(*names):
     @pytest.fixture(params=names)
-    def fixture(request, tmp_path, monkeypatch):
+    def fixture(request, tmp_path, use_sizes):
         # Small parts, so that a shard of a megabyte spans a dozen.
-        monkeypatch.setattr("webdataset_builder._reader.reader.PART_SIZE", 1 << 16)
-        monkeypatch.setattr("webdataset_builder._reader.reader.SMALLEST_PART_SIZE", 1 << 16)
+        use_sizes(part=1 << 16, smallest_part=1 << 16)
         kind, mode = request.param.split("-")
         return Route(tmp_path, kind, mode == "streaming")
 

@@ -10,11 +10,10 @@ import pytest
 from tests.support import keys, ours, tar_bytes, text_members, write_tar
 from webdataset_builder import WebDatasetError
 from webdataset_builder._options import Options
-from webdataset_builder._reader import bundles, reader
 from webdataset_builder._reader.inference import infer_schema, whole
 from webdataset_builder._reader.opening import open_shards
-from webdataset_builder._reader.references import Reference
 from webdataset_builder._reader.report import Report
+from webdataset_builder._shards.references import Reference
 
 WHOLE = tar_bytes(text_members(2, start=500))
 LINK = tarfile.TarInfo("b.txt")
@@ -60,15 +59,15 @@ def outcome(pattern, caplog, **options):
 
 @pytest.mark.parametrize("on_error", ["raise", "skip"])
 @pytest.mark.parametrize("odd", ODD_SHARDS)
-def test_a_bundle_equals_its_shards(tmp_path, monkeypatch, caplog, streaming, odd, on_error):
+def test_a_bundle_equals_its_shards(tmp_path, use_sizes, caplog, streaming, odd, on_error):
     pattern = write_shards(tmp_path, ODD_SHARDS[odd])
     bundled = outcome(pattern, caplog, streaming=streaming, on_error=on_error)
-    monkeypatch.setattr(bundles, "LARGEST_BUNDLED", 0)
+    use_sizes(bundled_shard=0)
     assert bundled == outcome(pattern, caplog, streaming=streaming, on_error=on_error)
 
 
-def test_a_stream_of_bundles_resumes_at_every_row(tmp_path, monkeypatch):
-    monkeypatch.setattr(reader, "MOST_BUNDLED", 8)
+def test_a_stream_of_bundles_resumes_at_every_row(tmp_path, use_sizes):
+    use_sizes(bundle=8)
     pattern = write_shards(tmp_path, WHOLE, count=20)
     stream = ours(pattern, streaming=True)
     assert [len(table) for _, table in stream._ex_iterable.iter_arrow()] == [16, 16, 2, 2, 2, 2]

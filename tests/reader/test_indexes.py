@@ -11,7 +11,6 @@ from tests.index_support import entries_of, index_text, indexed_tar, link, value
 from tests.servers import is_shard, serve
 from tests.support import keys, ours, tar_bytes, text_members, write_tar
 from webdataset_builder import ShardError
-from webdataset_builder._reader import part, reader
 
 both_versions = pytest.mark.parametrize("version", ["v1.1", "v1.2"])
 
@@ -31,10 +30,8 @@ def shard(request, tmp_path):
 
 
 @pytest.fixture
-def small_parts(monkeypatch):
-    monkeypatch.setattr(part, "FIRST_PART", 1 << 13)
-    monkeypatch.setattr(reader, "PART_SIZE", 1 << 15)
-    monkeypatch.setattr(reader, "SMALLEST_PART_SIZE", 1 << 15)
+def small_parts(use_sizes):
+    use_sizes(first_part=1 << 13, part=1 << 15, smallest_part=1 << 15)
 
 
 def stream(shard, **options):

@@ -87,8 +87,8 @@ def test_a_member_over_2_gb_names_the_option_that_loads_it(tmp_path, streaming):
 
 
 @pytest.mark.parametrize("kind", ["links", "compressed"])
-def test_tables_are_cut_by_bytes(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr("webdataset_builder._reader.inflate.LARGEST_PART", 50_000)
+def test_tables_are_cut_by_bytes(tmp_path, use_sizes, kind):
+    use_sizes(largest_part=50_000)
     payload, field = bytes(20_000), "bin" if kind == "links" else "bin.gz"
     members = [(f"{n}.{field}", gzip.compress(payload)) for n in range(30)]
     if kind == "links":

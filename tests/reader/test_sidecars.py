@@ -14,7 +14,7 @@ from tests.index_support import indexed_tar, link, values, write_index
 from tests.servers import is_shard, serve, serve_hub
 from tests.support import image_bytes, keys, ours, text_members, write_tar
 from webdataset_builder import ShardError
-from webdataset_builder._reader import indexes, stream
+from webdataset_builder._shards import indexes
 
 COUNTS = [3, 4, 5]
 
@@ -243,8 +243,8 @@ def test_a_kept_index_serves_links(tmp_path):
 
 @pytest.mark.parametrize("version", [None, "v1.1", "v1.2"])
 @pytest.mark.parametrize("is_remote", [False, True])
-def test_reshard_cuts_a_shard_into_pieces(tmp_path, monkeypatch, version, is_remote):
-    monkeypatch.setattr(stream, "RESHARD_BYTES", 50_000)
+def test_reshard_cuts_a_shard_into_pieces(tmp_path, use_sizes, version, is_remote):
+    use_sizes(resharded_span=50_000)
     members = [(f"{n:02d}.png", image_bytes(n, (32, 32))) for n in range(40)]
     path = write_tar(tmp_path / "a.tar", members)
     if version:

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any, NoReturn
 
-from .._options import OPTION_NAMES, Options, parse_size
+from .._options import CHOICES, OPTION_NAMES, Options, parse_size
 from .terminal import printable
 
 
@@ -56,7 +56,7 @@ def parser() -> argparse.ArgumentParser:
         "--shard-size", type=_size, default="500MB", metavar="SIZE", help="default: 500MB"
     )
     convert.add_argument(
-        "--on-error", choices=("raise", "skip"), help="skip: leave out, and list, what is damaged"
+        "--on-error", choices=CHOICES["on_error"], help="skip: leave out, and list, what is damaged"
     )
     convert.add_argument(
         "--unclosed",
@@ -88,13 +88,13 @@ def in_flags(message: str, arguments: argparse.Namespace) -> str:
 
 def _add_reader_options(command: argparse.ArgumentParser, decodes: bool) -> None:
     add = command.add_argument_group("reading, as in load_dataset").add_argument
-    add("--key-rule", choices=("first_dot", "last_dot", "directory"), help="default: first_dot")
+    add("--key-rule", choices=CHOICES["key_rule"], help="default: first_dot")
     add("--storage-options", type=_object, default={}, metavar="JSON", help="for fsspec")
     add("--num-threads", type=int, metavar="N", help="default: the cores, up to 8")
     if not decodes:
         return
     add("--columns", type=_columns, metavar="A,B", help="such as txt,json or 'image=jpg;png,cls'")
-    add("--missing", choices=("null", "skip", "raise"), help="for a sample that lacks a column")
+    add("--missing", choices=CHOICES["missing"], help="for a sample that lacks a column")
     add(
         "--decoder",
         dest="decoders",

@@ -1,21 +1,22 @@
 """Counts samples and fields from headers: all of them where that is cheap, else the first."""
 
 from collections import Counter
-from collections.abc import Generator
-from contextlib import closing
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from .._columns.types import Schema
 from .._errors import WebDatasetError
-from .._reader.index import Index
-from .._reader.part import Shard
+from .._progress import progress
 from .._reader.reader import Reader
+from .._shards.index import Index
+from .._shards.shard import Shard
+from .._storage.local import LocalPieces
 from .._storage.source import Source
+from .._storage.storage import threads_for
+from .._tar.buffers import Bytes
 from .._tar.samples import Samples, group
-from .._threads import PARALLEL_REQUESTS, ordered_map, thread_count
-from .terminal import progress
+from .._threads import ordered_map
 
 HEAD = 16 << 20
 
@@ -35,11 +36,10 @@ class Census:
 def take_census(reader: Reader, shards: list[Shard], schema: Schema) -> Census:
     def look_at(shard: Shard) -> tuple[Shard, int, Index | None]:
         source = reader.storage.source(shard.url)
-        index = reader.indexes.rescan(source) if source.is_local else None
+        index = reader.indexes.rescan(source) if source.seeks_freely else None
         return shard, source.stat().size or 0, index or reader.indexes.from_sidecar(shard)
 
-    is_local = reader.storage.source(shards[0].url).is_local
-    threads = thread_count(reader.options.num_threads) if is_local else PARALLEL_REQUESTS
+    threads = threads_for(shards[0].url, reader.options.num_threads)
     census, unknown = Census(), []
     for shard, size, index in progress(
         ordered_map(look_at, shards, threads), len(shards), "Counting"
@@ -64,8 +64,8 @@ def take_census(reader: Reader, shards: list[Shard], schema: Schema) -> Census:
 
 
 def _tally(census: Census, reader: Reader, schema: Schema, samples: Samples) -> int:
-    selection = reader.selection
-    samples = samples.where(selection.complete(samples, reader.required(schema)))
+    selection = reader.requiring(schema).selection
+    samples = samples.where(selection.kept(samples))
     census.seen += len(samples)
     for name in schema:
         feeds = np.isin(samples.fields, selection.fields_of(name))[samples.field]
@@ -88,15 +88,13 @@ class _Head:
     """A source that seems to end after its first bytes."""
 
     def __init__(self, source: Source) -> None:
-        self._source = source
+        self._source, self._head = source, source.read(0, HEAD)
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._source, name)
 
-    def open(self, start: int = 0) -> Generator[bytes, None, None]:
-        with closing(self._source.open(start)) as pieces:
-            for piece in pieces:
-                yield piece[: max(0, HEAD - start)]
-                start += len(piece)
-                if start >= HEAD:
-                    return
+    def open(self, start: int = 0) -> LocalPieces:
+        return LocalPieces(self, start)  # type: ignore[arg-type]
+
+    def read(self, start: int, stop: int | None) -> Bytes:
+        return self._head[start:stop]

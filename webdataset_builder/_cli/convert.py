@@ -5,8 +5,8 @@ from argparse import Namespace
 from pathlib import Path
 
 from .._errors import WebDatasetError
-from .._reader.part import Shard
 from .._reader.reader import Reader
+from .._shards.shard import Shard
 from .._writer.draft import Draft, drafted
 from .problems import problem_facts
 from .repack import repack

@@ -5,15 +5,16 @@ from collections import Counter
 from pathlib import Path
 
 from .._errors import MissingShardError, ShardError, WebDatasetError, public_url
-from .._reader.part import Shard
+from .._progress import progress
 from .._reader.reader import Reader
-from .._reader.sidecars import sidecar_name
+from .._shards.shard import Shard
+from .._shards.sidecars import sidecar_name
 from .._storage.atomic import write_atomically
-from .._storage.storage import is_local
+from .._storage.storage import path_of
 from .._tar.index_formats import write_dali_index
 from .._threads import ordered_map, thread_count
 from .problems import problem_facts
-from .terminal import Result, counted, progress
+from .terminal import Result, counted
 
 
 def run(arguments: Namespace, reader: Reader, shards: list[Shard]) -> Result:
@@ -60,7 +61,7 @@ def write_index(reader: Reader, url: str, path: Path) -> int:
 
 
 def _index_path(url: str, folder: Path | None) -> Path:
-    if folder is None and not is_local(url):
+    if folder is None and not path_of(url):
         raise ValueError("Indexes are not written to remote hosts. Name a folder with --output.")
     shard = Path(public_url(url))
     return (folder or shard.parent) / sidecar_name(shard.name)

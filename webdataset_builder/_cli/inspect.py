@@ -8,8 +8,8 @@ from typing import Any
 from .._columns.types import Schema, describe
 from .._errors import public_url
 from .._reader.inference import infer_schema
-from .._reader.part import Shard
 from .._reader.reader import Reader
+from .._shards.shard import Shard
 from .._storage.patterns import expand_braces
 from .arguments import given_options
 from .census import take_census
@@ -20,7 +20,7 @@ from .terminal import Result, counted, size_text, table
 
 def run(arguments: Namespace, reader: Reader, shards: list[Shard]) -> Result:
     if arguments.card:
-        reader.options = replace(reader.options, infer_samples="all")
+        reader = replace(reader, options=replace(reader.options, infer_samples="all"))
     schema = infer_schema(reader, [shards])
     if arguments.preview:
         draw_preview(reader, shards, schema, arguments.preview)

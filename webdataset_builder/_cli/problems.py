@@ -9,10 +9,10 @@ from .._columns.types import Schema, join_schemas
 from .._errors import WebDatasetError
 from .._order.plan import Span
 from .._reader.inference import has_drifted
-from .._reader.part import Shard
-from .._reader.pieces import Piece
+from .._reader.part import Part
 from .._reader.reader import Reader
 from .._reader.report import Report
+from .._shards.shard import Shard
 
 
 class Findings(Report):
@@ -27,28 +27,28 @@ class Findings(Report):
 
 
 def check(
-    reader: Reader, shard: Shard, visit: Callable[[Piece, Conversion, Schema], None]
+    reader: Reader, shard: Shard, visit: Callable[[Part, Conversion, Schema], None]
 ) -> Findings:
-    """`visit` sees each piece, and may add to the problems of its conversion."""
+    """`visit` sees each part, and may add to the problems of its conversion."""
     findings = Findings(reader)
     alternatives = reader.selection.alternatives or {}
     schema = {name: reader.selection.codec(fields[0]).type for name, fields in alternatives.items()}
-    required = reader.required(schema)
-    spans = [Span(0, 0, None if required else shard.count)]
+    reader = reader.requiring(schema)
+    spans = [Span(0, 0, None if reader.selection.required else shard.count)]
     try:
         with (
             closing(findings),
-            closing(reader.pieces([shard], spans, findings, required)) as pieces,
+            closing(reader.parts([shard], spans, findings)) as parts,
         ):
-            for piece in pieces:
-                conversion = reader.convert(piece, schema, type_unknown=True)
+            for part in parts:
+                conversion = reader.convert(part, schema, type_unknown=True)
                 narrow, schema = schema, join_schemas(schema, conversion.found)
                 if has_drifted(narrow, schema):
-                    conversion = reader.convert(piece, schema)
-                visit(piece, conversion, schema)
-                fields = piece.part.chunk.samples.fields
+                    conversion = reader.convert(part, schema)
+                visit(part, conversion, schema)
+                fields = part.chunk.samples.fields
                 findings.columns.update(*map(reader.selection.columns_of, fields))
-                findings.samples += len(piece.part)
+                findings.samples += len(part)
                 for _, error in sorted(conversion.problems.items()):
                     findings.problems.append(error.in_shard(shard.url))
     except WebDatasetError as error:

@@ -11,13 +11,13 @@ from pathlib import Path
 import numpy as np
 
 from .._columns.table import Conversion
-from .._errors import SchemaError, ShardError, WebDatasetError
-from .._reader.part import Shard
-from .._reader.pieces import Piece
+from .._errors import CutCompressionError, SchemaError, ShardError, WebDatasetError
+from .._progress import progress
+from .._reader.part import Part
 from .._reader.reader import Reader
-from .._reader.scan import is_plain_local_tar, scan_plain
-from .._reader.tar_stream import TarStream
-from .._storage.compression import CUT_SHORT
+from .._shards.scan import can_hop_through, scan_plain
+from .._shards.shard import Shard
+from .._shards.tar_stream import TarStream
 from .._storage.local import LocalFile
 from .._tar.members import BLOCK
 from .._tar.packing import Contents
@@ -25,7 +25,6 @@ from .._tar.samples import Samples
 from .._writer.draft import Draft
 from .._writer.shards import size_in_tar, write_shards
 from .problems import Findings, check, require_columns
-from .terminal import progress
 
 
 def repack(
@@ -67,7 +66,7 @@ def _as_plain_file(
 ) -> tuple[LocalFile, ShardError | None]:
     """A local, uncompressed tar can be regrouped. With it comes any damage to the compression."""
     source = reader.storage.source(shard.url)
-    if is_plain_local_tar(source) and not (is_unclosed and _ends_after_a_member(shard.url)):
+    if can_hop_through(source) and not (is_unclosed and _ends_after_a_member(shard.url)):
         return LocalFile(shard.url), None
     stream = TarStream(source, source.open(), 0, reader.options.key_rule)
     with closing(stream), copy.open("wb") as out:
@@ -75,7 +74,7 @@ def _as_plain_file(
         out.flush()
         if is_unclosed and _ends_after_a_member(str(copy)):
             out.write(bytes(2 * BLOCK))
-            if stream.damage and stream.damage.cause.endswith(CUT_SHORT):
+            if isinstance(stream.damage, CutCompressionError):
                 stream.damage = None  # Its compressor was not closed either.
     return LocalFile(str(copy)), stream.damage
 
@@ -89,8 +88,8 @@ def _ends_after_a_member(path: str) -> bool:
 def _sound_samples(reader: Reader, file: LocalFile) -> tuple[list[Samples], Findings]:
     parts = []
 
-    def keep_sound(piece: Piece, conversion: Conversion, _: object) -> None:
-        samples = piece.part.chunk.samples
+    def keep_sound(part: Part, conversion: Conversion, _: object) -> None:
+        samples = part.chunk.samples
         too_large = samples.members.offset[samples.members.size > reader.selection.size_limit]
         # Size and type stand in the way of a table, but not of a copy.
         for sample, problem in list(conversion.problems.items()):

@@ -1,10 +1,8 @@
 """What is printed. Names come from strangers' files, so nothing reaches the terminal unescaped."""
 
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
-
-T = TypeVar("T")
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 
 class Result(NamedTuple):
@@ -20,14 +18,6 @@ def printable(text: str) -> str:
 
 def complain(message: object) -> None:
     print(printable(str(message)), file=sys.stderr)
-
-
-def progress(items: Iterable[T], total: int, action: str) -> Iterator[T]:
-    if not sys.stderr.isatty():
-        return iter(items)
-    from tqdm import tqdm
-
-    return iter(tqdm(items, action, total, leave=False, unit=" shards"))
 
 
 def table(rows: Sequence[Sequence[str]]) -> list[str]:

@@ -8,13 +8,14 @@ from .._columns.codecs import bytes_remedy
 from .._columns.table import Conversion
 from .._columns.types import Media, Schema
 from .._errors import SampleError
-from .._reader.part import Shard
-from .._reader.pieces import Piece
+from .._progress import progress
+from .._reader.part import Part
 from .._reader.reader import Reader
+from .._shards.shard import Shard
 from .._tar.members import names_text
 from .._threads import ordered_map, thread_count
 from .problems import check, problem_facts, require_columns
-from .terminal import Result, counted, progress
+from .terminal import Result, counted
 
 
 def run(arguments: Namespace, reader: Reader, shards: list[Shard]) -> Result:
@@ -34,10 +35,10 @@ def run(arguments: Namespace, reader: Reader, shards: list[Shard]) -> Result:
     )
 
 
-def _decode_media(piece: Piece, conversion: Conversion, schema: Schema) -> None:
+def _decode_media(part: Part, conversion: Conversion, schema: Schema) -> None:
     from .._hf.exports import decode_fully
 
-    samples = piece.part.chunk.samples
+    samples = part.chunk.samples
     for name, type_ in schema.items():
         if not isinstance(type_, Media):
             continue

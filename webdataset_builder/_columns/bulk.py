@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
-from .._tar.spans import spans_of
+from .._tar.buffers import ranges_of
 from .types import (
     BOOL,
     EXACT_IN_FLOAT,
@@ -63,7 +63,7 @@ def json_column(members: pa.LargeBinaryArray, type_: Type) -> pa.Array | None:
     if not (_all(pc.starts_with(text, "{")) and _all(pc.ends_with(text, "}"))):
         return None
     lines = pc.binary_join_element_wise(text, "", "\n").cast(pa.large_binary())
-    stream = spans_of(lines)[0]
+    stream = ranges_of(lines)[0]
     if len(stream) > LARGEST_JSON_BLOCK:
         return None
     try:

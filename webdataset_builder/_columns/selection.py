@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from .._options import LARGEST_MEMBER, Options
+from .._tar.buffers import Ints, Mask
 from .._tar.keys import KEY, URL
 from .._tar.samples import Samples
-from .._tar.spans import Ints, Mask
 from .codecs import COMPRESSION_SUFFIXES, RAW, Codec, known_codecs, user_codec
 from .types import Media, Schema
 
@@ -16,9 +16,20 @@ REFERENCED_KINDS = (Media("image"), Media("audio"), Media("video"))
 
 
 class Selection:
-    def __init__(self, options: Options, declared: Schema | None = None) -> None:
-        """`declared` is the user's `features`, which select columns as well as type them."""
-        self.options, self.declared = options, declared
+    def __init__(
+        self,
+        options: Options,
+        declared: Schema | None = None,
+        required: Collection[str] = (),
+        only_types: bool = False,
+    ) -> None:
+        self.options = options
+        self.declared = declared
+        """The user's `features`, which select columns as well as type them."""
+        self.required = required
+        """Samples that lack one of these columns are left out before anything is counted."""
+        self.only_types = only_types
+        """Whether members are read only to learn their types, which a suffix may tell alone."""
         self.size_limit = min(options.max_member_size, LARGEST_MEMBER)
         self._known = known_codecs(self.size_limit)
         self._chosen = {
@@ -38,7 +49,7 @@ class Selection:
                 )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Selection, (self.options, self.declared)
+        return Selection, (self.options, self.declared, self.required, self.only_types)
 
     def fields_of(self, column: str) -> list[str]:
         return self.alternatives[column] if self.alternatives is not None else [column]
@@ -78,10 +89,19 @@ class Selection:
 
     def needs_bytes(self, samples: Samples) -> Mask:
         """The members whose data has to be read."""
-        read = [bool(self.columns_of(f)) and not self.is_referenced(f) for f in samples.fields]
+        read = list(map(self._is_read, samples.fields))
         small = samples.members.size <= self.size_limit
         needed: Mask = np.array(read, bool)[samples.field] & small
         return needed
+
+    def _is_read(self, field: str) -> bool:
+        if self.only_types and self.codec(field).is_opaque and not self.is_compressed(field):
+            return False
+        return bool(self.columns_of(field)) and not self.is_referenced(field)
+
+    def kept(self, samples: Samples) -> Mask:
+        """The samples that count. Spans and positions number these alone."""
+        return self.complete(samples, self.required)
 
     def complete(self, samples: Samples, columns: Collection[str]) -> Mask:
         """The samples that have a member for each of the columns."""

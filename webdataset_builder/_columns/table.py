@@ -10,10 +10,10 @@ import pyarrow as pa
 
 from .._errors import OR_SKIP, SampleError, SchemaError, WebDatasetError
 from .._options import LARGEST_MEMBER
+from .._tar.buffers import Bytes, Ints, gather
 from .._tar.keys import KEY, URL
 from .._tar.members import FILE, SPARSE, Members, name_text, names_text
 from .._tar.samples import Samples
-from .._tar.spans import Bytes, Ints, gather
 from .codecs import Codec
 from .encode import MISFITS, encode, spread
 from .selection import Selection
@@ -39,7 +39,7 @@ from .types import (
 INFER_ALL = "Pass infer_samples='all', or load without streaming, so that the features allow for it"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Chunk:
     samples: Samples
     data: Bytes
@@ -107,7 +107,7 @@ class _Builder:
     def rows_by_column(self) -> dict[str, Ints]:
         """Each column's members, at most one a sample. Columns come in order of appearance."""
         samples = self._samples
-        parts: dict[str, list[Ints]] = {}
+        feeds: dict[str, list[Ints]] = {}
         for code in np.flatnonzero(np.bincount(samples.field)).tolist():
             if columns := self._selection.columns_of(samples.fields[code]):
                 rows = np.flatnonzero(samples.field == code)
@@ -117,8 +117,8 @@ class _Builder:
                         SampleError(cause, f"Rename or drop one of the two, {OR_SKIP}"), row
                     )
                 for column in columns:
-                    parts.setdefault(column, []).append(rows)
-        joined = {name: np.sort(np.concatenate(rows)) for name, rows in parts.items()}
+                    feeds.setdefault(column, []).append(rows)
+        joined = {name: np.sort(np.concatenate(rows)) for name, rows in feeds.items()}
         order = sorted(joined, key=lambda name: joined[name][0])
         return {name: joined[name][self._first_in_sample(joined[name])] for name in order}
 
@@ -214,8 +214,8 @@ class _Builder:
         chunk, values = self._chunk, {}
         data, codes = chunk.data.data, self._samples.field[rows].tolist()
         decoders = {c: self._selection.codec(self._samples.fields[c]).decode for c in set(codes)}
-        spans = zip(chunk.at[rows].tolist(), chunk.size[rows].tolist(), strict=True)
-        for row, code, (at, size) in zip(rows.tolist(), codes, spans, strict=True):
+        ranges = zip(chunk.at[rows].tolist(), chunk.size[rows].tolist(), strict=True)
+        for row, code, (at, size) in zip(rows.tolist(), codes, ranges, strict=True):
             try:
                 values[row] = decoders[code](data[at : at + size])
             except Exception as error:  # A user's decoder may raise anything.

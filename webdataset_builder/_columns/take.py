@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import pyarrow as pa
 
-from .._tar.spans import Ints
+from .._tar.buffers import Ints
 
 # Arrow's `take` first joins all chunks, and moves the numbers of an array one by one.
 SMALLEST_SLICED_ROW = 16 << 10

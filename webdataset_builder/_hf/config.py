@@ -25,6 +25,15 @@ class WebDatasetConfig(Options, datasets.BuilderConfig):
         if not isinstance(self.data_files, datasets.data_files.DataFilesPatternsDict):
             self.validate()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """`datasets` names a folder's cache after this, so a new option must not show in it."""
+        later = OPTION_NAMES[OPTION_NAMES.index("max_member_size") + 1 :]
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if name not in later or value is not getattr(Options, name)
+        }
+
 
 def options_of(config: WebDatasetConfig) -> Options:
     return Options(**{name: getattr(config, name) for name in OPTION_NAMES})

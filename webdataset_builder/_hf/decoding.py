@@ -5,7 +5,7 @@ from contextlib import closing
 from typing import Any, NamedTuple, TypeVar
 
 from .._errors import WebDatasetError
-from .._reader.references import Reference
+from .._shards.references import Reference
 from .._storage.storage import is_local
 from .._tar.keys import KEY, URL
 from .._threads import PARALLEL_REQUESTS, ordered_map, thread_count

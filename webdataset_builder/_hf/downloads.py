@@ -12,8 +12,8 @@ import datasets
 from tqdm.auto import tqdm
 
 from .._errors import logger, public_url
-from .._reader.download import download
 from .._storage.access import protocol_of
+from .._storage.download import download
 from .._storage.storage import Storage, is_local
 from . import host
 

@@ -17,8 +17,8 @@ from .._columns.encode import json_text
 from .._errors import OR_SKIP, SampleError, WebDatasetError, logger
 from .._media.audio import read_sound, write_sound
 from .._media.image import image_pixels, open_image
-from .._reader import references
-from .._reader.references import SCHEME, Reference
+from .._shards import references
+from .._shards.references import SCHEME, Reference
 from .._storage.access import Access
 from . import host
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from .._columns.types import MEDIA_STORAGE
 from .._errors import WebDatasetError
-from .._reader.references import embedded
+from .._shards.references import embedded
 from .._tar.keys import KEY, URL
 from . import host
 from .decoding import decode_all, decode_in_order, name_sample, name_sample_in, pace_for

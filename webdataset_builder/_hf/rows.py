@@ -15,7 +15,6 @@ import numpy as np
 import pyarrow as pa
 
 from .._errors import WebDatasetError
-from .._reader.stream import Bookmarks
 from .._tar.keys import KEY, URL
 from . import host
 from .casts import cast_table, cast_value
@@ -159,14 +158,14 @@ def _keeps_rows(chain: Any) -> bool:
     return isinstance(chain, ShardsIterable)
 
 
-def _marker(state: dict[str, Any], bookmarks: Bookmarks | None, length: int) -> Callable[[], None]:
+def _marker(state: dict[str, Any], after: Any, length: int) -> Callable[[], None]:
     marked = 0
 
     def mark() -> None:
         nonlocal marked
-        if bookmarks and marked + state["rows"] < length:
+        if after and marked + state["rows"] < length:
             marked += state["rows"]
-            state["tables"]["checkpoint"], state["rows"] = bookmarks.after(marked), 0
+            state["tables"], state["rows"] = after(marked), 0
 
     return mark
 

@@ -11,13 +11,13 @@ import datasets
 import numpy as np
 import pyarrow as pa
 
-from .._reader.stream import Delivery, Stream
+from .._reader.batch import Batch
+from .._stream.checkpoint import Checkpoint
+from .._stream.stream import Stream
 from . import host
 from .features import Origin
 from .schemas import conformed
 from .values import as_dicts, one_array, python_values
-
-STATE_VERSION = 1
 
 
 class ShardsIterable(host.BaseExamplesIterable):
@@ -41,56 +41,43 @@ class ShardsIterable(host.BaseExamplesIterable):
 
     @property
     def num_shards(self) -> int:
-        return self.stream.part_count
+        return self.stream.share_count
 
     def _iter_arrow(self) -> Iterator[tuple[Any, pa.Table]]:
-        """The key of a table, which `datasets` only passes on, is its `Delivery.bookmarks`."""
-        state = self._checked_state()
-        with closing(self._tables(state)) as tables:
-            for table, checkpoint, bookmarks in tables:
-                state["checkpoint"], state["rows"] = checkpoint, 0
-                yield bookmarks, table
+        state = self._state_dict or self._init_state_dict()
+        with closing(self._batches(state)) as batches:
+            for table, _, after in batches:
+                state.update(self._state(after(len(table))))
+                yield (lambda rows, after=after: self._state(after(rows))), table
 
     def __iter__(self) -> Iterator[tuple[int, dict[str, Any]]]:
-        state, features = self._checked_state(), self._features
-        with closing(self._tables(state)) as tables:
-            for table, checkpoint, _ in tables:
+        state, features = self._state_dict or self._init_state_dict(), self._features
+        with closing(self._batches(state)) as batches:
+            for table, _, after in batches:
                 columns = [
                     python_values(one_array(table[name]), features[name]) for name in features
                 ]
-                for row in as_dicts(list(features), columns, len(table)):
-                    state["rows"] += 1
+                for done, row in enumerate(as_dicts(list(features), columns, len(table)), 1):
+                    state.update(self._state(after(done)))
                     yield 0, row
-                state["checkpoint"], state["rows"] = checkpoint, 0
 
-    def _tables(self, state: dict[str, Any]) -> Generator[Delivery, None, None]:
-        schema, skip = self._features.arrow_schema, state["rows"]
-        with closing(self.stream.tables(state["checkpoint"])) as tables:
+    def _batches(self, state: dict[str, Any]) -> Generator[Batch[Checkpoint], None, None]:
+        if state["version"] != 1 and state["checkpoint"] is None:
+            state = state | {"checkpoint": self.stream.start.as_json()}
+        schema = self._features.arrow_schema
+        with closing(self.stream.batches(self.stream.checkpoint(state))) as batches:
             # At exit, Python would close an unfinished pass only after emptying our modules.
-            weakref.finalize(tables, _close, weakref.ref(tables))
-            for table, checkpoint, bookmarks in tables:
-                if skip < len(table):
-                    rest = conformed(table.slice(skip), self._features, schema)
-                    yield Delivery(rest, checkpoint, None if skip else bookmarks)
-                skip = max(0, skip - len(table))
+            weakref.finalize(batches, _close, weakref.ref(batches))
+            for batch in batches:
+                yield batch._replace(table=conformed(batch.table, self._features, schema))
 
     def _init_state_dict(self) -> dict[str, Any]:
-        self._state_dict = self._new_state()
+        self._state_dict = self._state(self.stream.start) | {"checkpoint": None}
         return self._state_dict
 
-    def _new_state(self) -> dict[str, Any]:
-        return {"version": STATE_VERSION, **self.stream.identity, "checkpoint": None, "rows": 0}
-
-    def _checked_state(self) -> dict[str, Any]:
-        """`datasets` fills in a loaded state without telling us, so it is checked on first use."""
-        state: dict[str, Any] = self._state_dict or self._new_state()
-        if state["version"] != STATE_VERSION:
-            raise ValueError(
-                f"The state has version {state['version']}, which this release of "
-                "webdataset-builder does not know. Upgrade it."
-            )
-        self.stream.check(state)
-        return state
+    def _state(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        """`datasets` loads only the keys that a state already has, so version 1's are there too."""
+        return self.stream.state(checkpoint) | {"shards": None, "rows": 0}
 
     def shuffle_data_sources(self, generator: np.random.Generator) -> "ShardsIterable":
         listed = list(self.stream.listed)
@@ -101,14 +88,13 @@ class ShardsIterable(host.BaseExamplesIterable):
 
     def shift_rngs(self, value: int) -> "ShardsIterable":
         """Right after a shuffle, `value` is the epoch. After sharding, it is a worker's number."""
-        is_epoch = self._takes_epoch and self.stream.reader.options.shuffle
-        return self._over(replace(self.stream, epoch=value) if is_epoch else self.stream)
+        return self._over(replace(self.stream, epoch=value) if self._takes_epoch else self.stream)
 
     def shard_data_sources(
         self, num_shards: int, index: int, contiguous: bool = True
     ) -> "ShardsIterable":
         members = self.split_shard_indices_by_worker(num_shards, index, contiguous=contiguous)
-        return self._over(self.stream.part(index, num_shards, members))
+        return self._over(self.stream.share(index, num_shards, members))
 
     def reshard_data_sources(self) -> "ShardsIterable":
         return self._over(self.stream.resharded())

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from .._columns.types import MEDIA_STORAGE
-from .._tar.spans import Ints
+from .._tar.buffers import Ints
 from .schemas import LISTS, array_ndim
 
 Row = dict[str, Any]

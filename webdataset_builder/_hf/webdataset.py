@@ -16,15 +16,15 @@ from .._columns.selection import Selection
 from .._columns.types import Schema, join_schemas
 from .._errors import WebDatasetError, public_url
 from .._options import OPTION_NAMES, Options
-from .._reader import references
-from .._reader.counts import known_count
 from .._reader.inference import Widening, has_drifted, infer_schema
-from .._reader.part import Shard
 from .._reader.reader import Reader
-from .._reader.sidecars import shards_of_splits
-from .._reader.stream import Stream
+from .._shards import references
+from .._shards.shard import Shard
+from .._shards.sidecars import shards_of_splits
 from .._storage.patterns import without_sidecars
 from .._storage.storage import is_local
+from .._stream.counts import known_count
+from .._stream.stream import Stream
 from . import hooks, host
 from .config import CACHE_OPTIONS, FORMAT_OPTIONS, WebDatasetConfig, access_with, options_of
 from .downloads import local_copies
@@ -93,7 +93,7 @@ class WebDataset(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
         declared = self._declared and declared_schema(self._declared)
         is_cache_local = is_local(self._cache_dir_root)
         cache_dir = self._cache_dir_root if is_cache_local else datasets.config.HF_DATASETS_CACHE
-        self._reader = Reader(options, access, str(cache_dir), declared)
+        self._reader = Reader.of(options, access, str(cache_dir), declared)
         splits = (self.config.data_files or {}) if options.media == "reference" else {}
         urls = [url for urls in splits.values() for url in urls if not is_local(url)]
         grants = {public_url(url): (url, access) for url in urls}
@@ -148,10 +148,9 @@ class WebDataset(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
 
     def _get_examples_iterable_for_split(self, split_generator: Any) -> ShardsIterable:
         iterable = self._iterable(split_generator.gen_kwargs["shards"])
-        required = self._reader.required(self._schema)
-        count = iterable.stream.sample_count
+        count = iterable.stream.total
         if count is None:
-            count = known_count(self._reader, iterable.stream.shards, required)
+            count = known_count(iterable.stream.reader, iterable.stream.shards)
         if count is not None:
             name = split_generator.name
             self.info.splits = self.info.splits or datasets.SplitDict()
@@ -165,10 +164,10 @@ class WebDataset(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
     # Caches
 
     def download_and_prepare(self, *args: Any, **kwargs: Any) -> None:
-        if self._options.is_planned:
+        if self._options.orders_stream:
             raise ValueError(
-                "shuffle, rank and world_size apply to streams. Pass streaming=True, or use "
-                "Dataset.shuffle and Dataset.shard."
+                "shuffle, rank, world_size, repeat and resume apply to streams. Pass "
+                "streaming=True, or use Dataset.shuffle and Dataset.shard."
             )
         super().download_and_prepare(*args, **kwargs)
 

@@ -13,7 +13,7 @@ import yaml
 
 from .._columns.types import JSON, MEDIA_STORAGE, Type
 from .._options import Options, parse_size
-from .._reader.references import SCHEME, Reference
+from .._shards.references import SCHEME, Reference
 from .._threads import PARALLEL_REQUESTS, ordered_map
 from .._writer.draft import drafted
 from .._writer.folder import Split, Written, write_splits

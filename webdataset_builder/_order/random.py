@@ -4,7 +4,7 @@ import hashlib
 
 import numpy as np
 
-from .._tar.spans import Ints
+from .._tar.buffers import Ints
 
 
 def permutation(count: int, *seeds: int) -> Ints:

@@ -1,1 +1,1 @@
-"""The one reader: shards in, Arrow tables out."""
+"""The one reader: spans of shards in, Arrow batches out."""

@@ -4,51 +4,71 @@ Anything unusual in any of them declines the bundle, and they are read one by on
 """
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from itertools import takewhile
-from typing import NamedTuple
 
 import numpy as np
 
 from .._columns.table import Chunk
 from .._errors import WebDatasetError
 from .._options import Options
+from .._shards.shard import Position, stamp_of
 from .._storage.source import Source
+from .._tar.buffers import Ints
 from .._tar.members import BLOCK
 from .._tar.samples import group, regroup
 from .._tar.scanner import Scanner
-from .._tar.spans import Ints
-from .part import Part
+from .part import E, Part
 
-FEWEST_BUNDLED, MOST_BUNDLED = 8, 64
-LARGEST_BUNDLED = 256 << 10
+FEWEST_BUNDLED = 8
 
 
-class Bundle(NamedTuple):
+@dataclass(kw_only=True)
+class Bundle(Part):
+    """A part that holds several whole shards. Its `span` and `source` are those of the first."""
+
     sources: list[Source]
     starts: Ints
     """Where each shard lies in the joined bytes, and where the last one ends."""
     firsts: Ints
     """The number of each shard's first sample, and the number of all."""
 
-    def shards_of(self, samples: Ints) -> Ints:
-        return self.firsts.searchsorted(samples, "right") - 1
+    def urls(self) -> tuple[list[str], Ints]:
+        shards = self.firsts.searchsorted(self.first + np.arange(len(self)), "right") - 1
+        return [source.url for source in self.sources], shards
+
+    def blame(self, error: E, sample: int) -> E:
+        shard = self._shard_of(sample)
+        error.offset = error.offset and error.offset - int(self.starts[shard])
+        return error.in_shard(self.sources[shard].url)
+
+    def position(self, sample: int) -> Position:
+        shard = self._shard_of(sample)
+        number = self.first + sample - int(self.firsts[shard])
+        if not number:
+            return Position(self.span + shard)
+        key, stamp = super().position(sample).key, stamp_of(self.sources[shard])
+        return Position(self.span + shard, number, None, key, stamp)
+
+    def _shard_of(self, sample: int) -> int:
+        return int(self.firsts.searchsorted(self.first + sample, "right")) - 1
 
 
-def read_bundle(candidates: Iterable[Source], options: Options) -> tuple[Bundle, Part] | None:
-    """Of the leading candidates that are tiny."""
+def read_bundle(candidates: Iterable[Source], options: Options) -> Bundle | None:
+    """Bundles the first candidates, as far as they are tiny."""
+
+    def is_tiny(source: Source) -> bool:
+        size = (source.stat().size or 0) if source.seeks_freely else 0
+        return 0 < size <= options._sizes.bundled_shard and not size % BLOCK
+
     try:
-        sources = list(takewhile(_is_tiny, candidates))
+        sources = list(takewhile(is_tiny, candidates))
         return _bundle(sources, options) if len(sources) >= FEWEST_BUNDLED else None
     except WebDatasetError:
         return None
 
 
-def _is_tiny(source: Source) -> bool:
-    size = (source.stat().size or 0) if source.is_local else 0
-    return 0 < size <= LARGEST_BUNDLED and not size % BLOCK
-
-
-def _bundle(sources: list[Source], options: Options) -> tuple[Bundle, Part] | None:
+def _bundle(sources: list[Source], options: Options) -> Bundle | None:
     contents = [source.read(0, None) for source in sources]
     data, starts = np.concatenate(contents), np.cumsum([0, *map(len, contents)])
     scanner = Scanner()
@@ -66,4 +86,4 @@ def _bundle(sources: list[Source], options: Options) -> tuple[Bundle, Part] | No
     if left_out or not len(samples) or not is_each_apart or regroup(samples) is not samples:
         return None
     chunk = Chunk(samples, data, samples.members.offset, samples.members.size)
-    return Bundle(sources, starts, firsts), Part(chunk, 0, None, is_seekable=False)
+    return Bundle(sources[0], chunk, 0, None, False, sources=sources, starts=starts, firsts=firsts)

@@ -12,14 +12,15 @@ import pyarrow as pa
 
 from .._columns.selection import Selection
 from .._columns.table import Conversion
-from .._columns.types import Array, Media, Schema, Undecoded, arrow_type, join_schemas
+from .._columns.types import BYTES, Array, Media, Schema, Undecoded, arrow_type, join_schemas
 from .._errors import SchemaError, WebDatasetError
 from .._options import DefaultCount
 from .._order.plan import Span
+from .._shards.shard import Shard
 from .._tar.members import BLOCK
 from .._tar.samples import check_field_count
-from .part import Shard
-from .pieces import Piece, settle
+from .batch import settle
+from .part import Part
 from .reader import Reader
 from .report import Report
 
@@ -49,17 +50,16 @@ def infer_schema(reader: Reader, splits: Sequence[Sequence[Shard]]) -> Schema:
 
 def _infer_split(reader: Reader, shards: Sequence[Shard], schema: Schema) -> Schema:
     def open_types() -> Schema:
-        """What is left out of the schema is typed, but not copied into a table."""
-        return {n: type_ for n, type_ in schema.items() if not isinstance(type_, Media | Array)}
+        """Columns that are not in the schema are typed without being copied into a table."""
+        return {n: t for n, t in schema.items() if not isinstance(t, Media | Array) and t != BYTES}
 
-    if reader.options.infer_samples != "all":
-        reader = reader.sampling()
+    reader = reader.typing()
     report, grouping = _FirstDamage(reader), _GroupingCheck(reader.selection)
-    pieces = _first_pieces(reader, shards, report)
-    with closing(reader.conversions(pieces, shards, open_types, type_unknown=True)) as conversions:
-        for piece, conversion in conversions:
-            schema = _widened(schema, piece, conversion)
-            grouping.add(piece)
+    parts = _first_parts(reader, shards, report)
+    with closing(reader.conversions(parts, open_types, type_unknown=True)) as conversions:
+        for part, conversion in conversions:
+            schema = _widened(schema, part, conversion)
+            grouping.add(part)
     if report.damage and not schema and reader.options.on_error == "raise":
         raise report.damage
     # A count file vouches for the samples, even if each of them has only one member.
@@ -68,20 +68,20 @@ def _infer_split(reader: Reader, shards: Sequence[Shard], schema: Schema) -> Sch
     return schema
 
 
-def _first_pieces(
+def _first_parts(
     reader: Reader, shards: Sequence[Shard], report: Report
-) -> Generator[Piece, None, None]:
+) -> Generator[Part, None, None]:
     limit = reader.options.infer_samples
     most_samples = sys.maxsize if limit == "all" else limit
     most_bytes = DEFAULT_BYTES if isinstance(limit, DefaultCount) else sys.maxsize
     count = size = 0
-    with closing(reader.pieces(shards, whole(shards), report)) as pieces:
-        for piece in pieces:
-            chunk = piece.part.chunk
+    with closing(reader.parts(shards, whole(shards), report)) as parts:
+        for part in parts:
+            chunk = part.chunk
             ends = size + (chunk.size + BLOCK).cumsum()[chunk.samples.bounds[1:] - 1]
             by_size = max(int(ends.searchsorted(most_bytes)) + 1, FEWEST_SAMPLES - count)
             room = min(by_size, most_samples - count)
-            yield piece._replace(part=piece.part.cut(0, min(room, len(ends))))
+            yield part.cut(0, min(room, len(ends)))
             if room <= len(ends):
                 return
             count, size = count + len(ends), int(ends[-1])
@@ -99,18 +99,18 @@ class Widening:
         self.schema = known
 
     def tables(self, shards: Sequence[Shard]) -> Generator[tuple[int, pa.Table], None, None]:
-        reader = self._reader
+        reader = self._reader.requiring(self.schema)
         report = Report(replace(reader.options, on_unknown_field="ignore"))
         report.is_muted = has_drifted(self._written, self.schema)
-        pieces = reader.pieces(shards, whole(shards), report, reader.required(self.schema))
-        conversions = reader.conversions(pieces, shards, lambda: self.schema, type_unknown=True)
+        parts = reader.parts(shards, whole(shards), report)
+        conversions = reader.conversions(parts, lambda: self.schema, type_unknown=True)
         with closing(conversions), closing(report):
-            for piece, conversion in conversions:
+            for part, conversion in conversions:
                 if conversion.found and reader.selection.declared is None:
-                    self.schema = _widened(self.schema, piece, conversion)
+                    self.schema = _widened(self.schema, part, conversion)
                     report.is_muted = has_drifted(self._written, self.schema)
                 if not report.is_muted:
-                    yield from ((piece.span, b.table) for b in settle(piece, conversion, report))
+                    yield from ((part.span, b.table) for b in settle(part, conversion, report))
 
 
 def storage_of(schema: Schema) -> pa.Schema:
@@ -118,11 +118,15 @@ def storage_of(schema: Schema) -> pa.Schema:
 
 
 def has_drifted(written: Schema, widest: Schema) -> bool:
-    """Once true it must stay true as `widest` grows, so NULL is told from JSON, stored alike."""
+    """Whether tables written under one schema have to be written again under the other.
+
+    NULL and JSON are stored alike, but count as different here. Otherwise a column that widens
+    from NULL to INT to JSON would seem to stop drifting, after tables had been left unwritten.
+    """
     return bool(arrow_type(written, null=pa.null()) != arrow_type(widest, null=pa.null()))
 
 
-def _widened(schema: Schema, piece: Piece, conversion: Conversion) -> Schema:
+def _widened(schema: Schema, part: Part, conversion: Conversion) -> Schema:
     for name, type_ in conversion.found.items():
         if isinstance(type_, Undecoded) and schema.get(name) != type_:
             warnings.warn(
@@ -135,7 +139,7 @@ def _widened(schema: Schema, piece: Piece, conversion: Conversion) -> Schema:
     try:
         check_field_count(len(schema))
     except SchemaError as error:
-        raise error.in_shard(piece.source.url) from None
+        raise error.in_shard(part.source.url) from None
     return schema
 
 
@@ -157,12 +161,12 @@ class _GroupingCheck:
         self._has_pairs = False
         self._examples: dict[object, tuple[str, str]] = {}
 
-    def add(self, piece: Piece) -> None:
-        samples = piece.part.chunk.samples
+    def add(self, part: Part) -> None:
+        samples = part.chunk.samples
         self._has_pairs |= len(samples.members) > len(samples)
         if self._has_pairs:
             return
-        urls, homes = piece.urls()
+        urls, homes = part.urls()
         for code, row in zip(*np.unique(samples.field, return_index=True), strict=True):
             name, field = samples.members.name(row), samples.fields[code]
             is_notice = posixpath.basename(name).upper().startswith(("README", "LICENSE"))

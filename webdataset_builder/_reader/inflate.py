@@ -1,83 +1,124 @@
 """Decompresses members that are compressed by themselves, and cuts parts down to size."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 
 from .._columns.selection import Selection
 from .._columns.table import Chunk
 from .._errors import OR_SKIP, SampleError, ShardError, WebDatasetError
+from .._options import LARGEST_MEMBER
 from .._storage.compression import STEP, compression_of, decompress
 from .._tar.members import FILE
+from .._tar.samples import Samples
 from .part import Part, runs_of
 
-# Well under the 2 GB that an Arrow column can hold. A larger sample makes a part by itself.
-LARGEST_PART = 32 << 20
+# The compressed members of one sample may together inflate to this many times `max_member_size`.
+MEMBERS_PER_SAMPLE = 4
+
+
+class _Content(NamedTuple):
+    size: int = 0
+    pieces: Iterable[bytes | memoryview] = ()
+    problem: WebDatasetError | None = None
 
 
 def bounded_parts(part: Part, selection: Selection) -> Iterator[Part]:
-    samples = part.chunk.samples
+    samples, largest = part.chunk.samples, selection.options._sizes.largest_part
     needed = selection.needs_bytes(samples)
-    compressed = (
-        np.array(list(map(selection.is_compressed, samples.fields)))[samples.field] & needed
-    )
+    compressed = np.array(list(map(selection.is_compressed, samples.fields)))[samples.field]
+    compressed &= needed & (samples.members.kind == FILE) & (samples.members.size > 0)
     if compressed.any():
-        yield from _inflated(part, needed.tolist(), compressed.tolist(), selection.size_limit)
-    elif part.chunk.size[needed].sum() <= LARGEST_PART:
+        yield from _inflated(part, needed.tolist(), compressed.tolist(), selection)
+    elif part.chunk.size[needed].sum() <= largest:
         yield part
     else:
         sizes = np.add.reduceat(part.chunk.size * needed, samples.bounds[:-1])
-        numbers = sizes.cumsum() // LARGEST_PART + np.append(0, sizes[:-1] > LARGEST_PART).cumsum()
+        numbers = sizes.cumsum() // largest + np.append(0, sizes[:-1] > largest).cumsum()
         yield from (part.cut(start, stop) for start, stop in runs_of(numbers))
 
 
-def _inflated(part: Part, needed: list[bool], compressed: list[bool], limit: int) -> Iterator[Part]:
-    chunk = part.chunk
-    bounds, data = chunk.samples.bounds.tolist(), chunk.data.data
-    spans = list(zip(chunk.at.tolist(), chunk.size.tolist(), strict=True))
-    contents: list[bytes | memoryview] = []
-    problems: dict[int, WebDatasetError] = {}
-    start = total = 0
+def _inflated(
+    part: Part, needed: list[bool], compressed: list[bool], selection: Selection
+) -> Iterator[Part]:
+    samples, data = part.chunk.samples, part.chunk.data.data
+    ranges = zip(part.chunk.at.tolist(), part.chunk.size.tolist(), needed, strict=True)
+    stored = [data[at : at + size * is_needed] for at, size, is_needed in ranges]
+    bounds, codes = samples.bounds.tolist(), samples.field.tolist()
+    contents: list[_Content] = []
+    start = size = 0
     for sample in range(len(part)):
-        for row in range(bounds[sample], bounds[sample + 1]):
-            at, size = spans[row]
-            content: bytes | memoryview = data[at : at + size] if needed[row] else b""
-            if compressed[row] and size and chunk.samples.members.kind[row] == FILE:
-                field = chunk.samples.fields[chunk.samples.field[row]]
-                try:
-                    content = _inflate(bytes(content), field, limit)
-                except SampleError as error:
-                    content, problems[len(contents)] = b"", error
-            contents.append(content)
-            total += len(content)
-        if total > LARGEST_PART or sample == len(part) - 1:
-            piece, sizes = part.cut(start, sample + 1), np.array(list(map(len, contents)))
-            joined = np.frombuffer(b"".join(contents), np.uint8)
-            inflated = Chunk(piece.chunk.samples, joined, sizes.cumsum() - sizes, sizes, problems)
-            yield replace(piece, chunk=inflated)
-            contents, problems, start, total = [], {}, sample + 1, 0
+        rows = range(bounds[sample], bounds[sample + 1])
+        members = {
+            row: (stored[row], samples.fields[codes[row]]) for row in rows if compressed[row]
+        }
+        inflated = _inflated_members(members, selection)
+        contents += [inflated.pop(row, _Content(len(stored[row]), [stored[row]])) for row in rows]
+        size += sum(content.size for content in contents[-len(rows) :])
+        if size > selection.options._sizes.largest_part or sample == len(part) - 1:
+            cut = part.cut(start, sample + 1)
+            yield replace(cut, chunk=_joined(cut.chunk.samples, contents))
+            start, size = sample + 1, 0
 
 
-def _inflate(data: bytes, field: str, limit: int) -> bytes:
-    compression, suffix = compression_of(data), field.rpartition(".")[2]
-    remedy = f"Repair the member, keep it as it is with decoders={{{suffix!r}: 'bytes'}}, {OR_SKIP}"
-    if compression in (None, "zip"):
-        raise SampleError("the member is not compressed as its suffix says", remedy)
+def _inflated_members(
+    members: dict[int, tuple[memoryview, str]], selection: Selection
+) -> dict[int, _Content]:
+    """The compressed members of one sample, by row."""
+    limit = min(MEMBERS_PER_SAMPLE * selection.size_limit, LARGEST_MEMBER)
+    contents, size = {}, 0
+    for row, (data, field) in members.items():
+        room = selection.options._sizes.largest_part - size
+        contents[row] = _measured(data, field, selection.size_limit, room)
+        size += contents[row].size
+        if size > limit:
+            cause = f"the sample's members together inflate past the limit of {limit} bytes"
+            remedy = f"Select fewer with `columns`, {_as_bytes(field)}, {OR_SKIP}"
+            return {row: _Content(problem=SampleError(cause, remedy)) for row in members}
+    return contents
+
+
+def _measured(data: memoryview, field: str, limit: int, room: int) -> _Content:
+    """Past `room` a member is only measured, and inflated again if its sample is not refused."""
+    compression = compression_of(bytes(data[:16]))
+    remedy = f"Repair the member, {_as_bytes(field)}, {OR_SKIP}"
+    if compression is None or compression == "zip":
+        cause = "the member is not compressed as its suffix says"
+        return _Content(problem=SampleError(cause, remedy))
 
     def pieces() -> Iterator[bytes]:
-        return decompress((data[at : at + STEP] for at in range(0, len(data), STEP)), compression)
+        steps = (bytes(data[at : at + STEP]) for at in range(0, len(data), STEP))
+        return decompress(steps, compression)
 
     kept, size = [], 0
     try:
-        # A large member is measured before it is held, so that refusing one takes little memory.
         for piece in pieces():
             size += len(piece)
             if size > limit:
                 cause = f"the member inflates past max_member_size={limit}"
-                raise SampleError(cause, f"Raise that limit if it is below 2 GB, {OR_SKIP}")
-            if size <= LARGEST_PART:
+                remedy = f"Raise that limit if it is below 2 GB, {OR_SKIP}"
+                return _Content(problem=SampleError(cause, remedy))
+            if size <= room:
                 kept.append(piece)
     except ShardError as error:
-        raise SampleError(error.cause, remedy) from None
-    return b"".join(kept if size <= LARGEST_PART else pieces())
+        return _Content(problem=SampleError(error.cause, remedy))
+    return _Content(size, kept if size <= room else pieces())
+
+
+def _joined(samples: Samples, contents: list[_Content]) -> Chunk:
+    """Empties `contents`, so that the bytes are not held twice."""
+    sizes = np.array([content.size for content in contents])
+    problems = {row: content.problem for row, content in enumerate(contents) if content.problem}
+    data, filled = np.empty(sizes.sum(), np.uint8), 0
+    for piece in chain.from_iterable(content.pieces for content in contents):
+        data.data[filled : filled + len(piece)] = piece
+        filled += len(piece)
+    contents.clear()
+    return Chunk(samples, data, sizes.cumsum() - sizes, sizes, problems)
+
+
+def _as_bytes(field: str) -> str:
+    return f"keep it compressed with decoders={{{field.rpartition('.')[2]!r}: 'bytes'}}"

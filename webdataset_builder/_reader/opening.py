@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from .._options import Options
+from .._shards.shard import Shard
+from .._shards.sidecars import find_sidecars
 from .._storage.access import Access
 from .._storage.patterns import find_shards
-from .part import Shard
 from .reader import Reader
-from .sidecars import find_sidecars
 
 
 def open_shards(
@@ -21,7 +21,7 @@ def open_shards(
 ) -> tuple[Reader, list[Shard]]:
     options.validate()
     access = Access(token, storage_options or {})
-    reader = Reader(options, access, str(_datasets_cache()))
+    reader = Reader.of(options, access, str(_datasets_cache()))
     urls = find_shards([patterns] if isinstance(patterns, str | os.PathLike) else patterns, access)
     if not urls:
         raise ValueError("Name at least one shard")

@@ -1,102 +1,95 @@
-"""The reader's vocabulary: a shard, a position in it, and a part of it that has been read."""
+"""A part: consecutive samples of a shard with their bytes, which is what is read at a time."""
 
 import zlib
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 
 from .._columns.table import Chunk
+from .._errors import WebDatasetError
+from .._shards.shard import Position, stamp_of
 from .._storage.source import Source
+from .._tar.buffers import Ints
 from .._tar.samples import Samples
-from .._tar.spans import Ints
 
-# The first part of a shard is small, so that its first row comes soon.
-FIRST_PART = 1 << 18
+E = TypeVar("E", bound=WebDatasetError)
 
 
-@dataclass(frozen=True)
-class Shard:
-    url: str
-    sidecar: str | None = None
-    """The URL of its index."""
-    is_sidecar_optional: bool = False
-    """True for one that was only found, or guessed, beside the shard."""
-    count: int | None = None
-    keeps_index: bool = False
-    """Whether, for lack of a sidecar, an index is made and kept in the cache."""
-
-
-class Position(NamedTuple):
-    """The sample to read next. The checksums let a resumed run notice that the shard changed."""
-
-    sample: int = 0
-    offset: int | None = None
-    """Where the sample's headers start, if reading can simply go on from there."""
-    key: int | None = None
-    stamp: int | None = None
-
-
-@dataclass(frozen=True)
+@dataclass
 class Part:
-    """Consecutive samples of a shard, with their bytes."""
-
+    source: Source
     chunk: Chunk
     first: int
-    """The number of its first sample."""
+    """The number of its first sample in the shard."""
     following: Position | None
-    """None if nothing follows."""
+    """The position after its last sample. None if the span ends there."""
     is_seekable: bool
-    has_stable_keys: bool = True
+    """Whether reading can resume at a sample's offset, with no index."""
+    has_keys: bool = True
+    """False under an index without names, where the next part's first key is not known yet."""
+    span: int = 0
+    """Which of the pass's spans it belongs to."""
 
     def __len__(self) -> int:
         return len(self.chunk.samples)
 
-    def position(self, row: int) -> Position | None:
-        if row == len(self):
-            return self.following
-        if not self.has_stable_keys:
-            return Position(self.first + row)
-        return position_of(self.chunk.samples, row, self.first + row, self.is_seekable)
+    def urls(self) -> tuple[list[str], Ints]:
+        """The shards, and which of them each sample is from."""
+        return [self.source.url], np.zeros(len(self), np.int8)
 
-    def unseekable(self) -> "Part":
-        following = self.following and self.following._replace(offset=None)
-        return replace(self, following=following, is_seekable=False)
+    def blame(self, error: E, sample: int) -> E:
+        """The error, naming the sample's shard."""
+        return error.in_shard(self.source.url)
 
-    def last(self) -> "Part":
-        return replace(self, following=None)
+    def position(self, sample: int) -> Position:
+        """The position before one of its samples, or after the last."""
+        position = self._in_shard(sample)
+        if position is None:
+            return Position(self.span + 1)
+        return position._replace(span=self.span, stamp=stamp_of(self.source))
 
-    def cut(self, start: int, stop: int) -> "Part":
+    def cut(self, start: int, stop: int) -> Self:
         if (start, stop) == (0, len(self)):
             return self
         chunk = self.chunk
         rows = slice(*chunk.samples.bounds[[start, stop]])
         chunk = Chunk(chunk.samples[start:stop], chunk.data, chunk.at[rows], chunk.size[rows])
-        return replace(self, chunk=chunk, first=self.first + start, following=self.position(stop))
+        return replace(self, chunk=chunk, first=self.first + start, following=self._in_shard(stop))
+
+    def drop_bytes(self) -> None:
+        """The generators that made the part hold it while they wait, and would hold these too."""
+        self.chunk.data = np.empty(0, np.uint8)
+
+    def _in_shard(self, sample: int) -> Position | None:
+        if sample == len(self):
+            position = self.following
+        elif self.has_keys:
+            position = position_of(self.chunk.samples, sample, self.first + sample)
+        else:
+            position = Position(sample=self.first + sample)
+        return position._replace(offset=None) if position and not self.is_seekable else position
 
 
-def position_of(samples: Samples, row: int, number: int, is_seekable: bool) -> Position:
-    offset = int(samples.members.start[samples.bounds[row]]) if is_seekable else None
-    return Position(number, offset, zlib.crc32(samples.keys[row].as_py()))
+def position_of(samples: Samples, sample: int, number: int) -> Position:
+    """Before `samples[sample]`, which has this number in its shard."""
+    offset = int(samples.members.start[samples.bounds[sample]])
+    return Position(sample=number, offset=offset, key=zlib.crc32(samples.keys[sample].as_py()))
 
 
-def stamp_of(source: Source) -> int:
-    """Local copies on several machines differ in their times, so there only the size counts."""
-    size, tag = source.stat()
-    return zlib.crc32(str(size if source.is_local else tag).encode())
+class Grid(NamedTuple):
+    """Where a shard is cut into parts: by offset alone, so a resumed pass cuts the same ones."""
 
+    first: int
+    size: int
 
-def part_numbers(offsets: Ints, part_size: int) -> Ints:
-    """Parts are cut by offset alone, so a resumed run cuts them as the first run did.
+    def numbers(self, offsets: Ints) -> Ints:
+        return np.where(offsets < self.first, -1, offsets // self.size)
 
-    `datasets` counts tables in its checkpoints, and relies on that.
-    """
-    return np.where(offsets < FIRST_PART, -1, offsets // part_size)
-
-
-def part_end(offset: int, part_size: int) -> int:
-    return FIRST_PART if offset < FIRST_PART else (offset // part_size + 1) * part_size
+    def end(self, offset: int) -> int:
+        """Where the part ends that holds this offset."""
+        return self.first if offset < self.first else (offset // self.size + 1) * self.size
 
 
 def runs_of(numbers: Ints) -> list[tuple[int, int]]:

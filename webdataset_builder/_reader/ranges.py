@@ -5,13 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 from .._columns.selection import Selection
+from .._shards.index import Index
+from .._storage.source import Source
+from .._tar.buffers import Ints
 from .._tar.members import BLOCK
 from .._tar.samples import Samples
-from .._tar.spans import Ints
-from .index import Index
 
-# Ranges closer than this are fetched as one.
-NEARBY = 128 << 10
 # How much is read after the last listed member, to see that the tar ends there.
 TAIL = 1 << 20
 
@@ -42,23 +41,27 @@ class Ranges(NamedTuple):
         return np.concatenate([np.empty(0, np.int64), *map(np.arange, first, last)])
 
 
-def data_ranges(index: Index, samples: Samples, selection: Selection, nearby: int) -> Ranges:
+def data_ranges(index: Index, samples: Samples, selection: Selection, source: Source) -> Ranges:
     offsets = samples.members.offset[selection.needs_bytes(samples)]
     offsets = offsets if index.is_in_order else np.unique(offsets)
     first, last = (index.by_offset.offset.searchsorted(offsets, side) for side in ("left", "right"))
-    return _merged(index.ends[first], index.ends[last], nearby)
+    return _merged(index.ends[first], index.ends[last], source.seek_cost)
 
 
 def checked_ranges(
-    index: Index, samples: Samples, cuts: list[slice], selection: Selection
+    index: Index, samples: Samples, cuts: list[slice], selection: Selection, source: Source
 ) -> list[Ranges]:
-    """For each cut of a remote shard: the data, and each header that is free or in doubt."""
+    """For each cut of the samples: their data, and the headers that prove a stored index right.
+
+    Those are all their headers where seeking is free. Elsewhere they are the headers that border
+    on data which is fetched anyway, and those before which the index may have omitted a member.
+    """
     offset, ends = index.by_offset.offset, index.ends
     rows = offset.searchsorted(samples.members.offset)
     is_needed, is_checked = np.zeros((2, len(offset)), bool)
     is_needed[rows] = selection.needs_bytes(samples)
     is_checked[rows] = np.array([*map(selection.is_referenced, samples.fields)])[samples.field]
-    is_checked |= is_needed | np.roll(is_needed, 1)
+    is_checked |= is_needed | np.roll(is_needed, 1) | source.seeks_freely
     is_checked[:1] = is_checked[-1:] = True
     if not index.listing.named:
         is_checked[rows[samples.bounds[:-1]]] = True  # Only its header knows a sample's key.
@@ -76,11 +79,11 @@ def checked_ranges(
         stops = np.where(is_needed[chosen] & np.isin(chosen, own), ends[chosen + 1], offset[chosen])
         if cut.stop == len(samples):
             starts, stops = np.append(starts, ends[-1]), np.append(stops, ends[-1] + TAIL)
-        return _merged(starts, stops, NEARBY)
+        return _merged(starts, stops, source.seek_cost)
 
     return list(map(ranges, cuts))
 
 
-def _merged(starts: Ints, stops: Ints, nearby: int) -> Ranges:
-    apart = np.flatnonzero(starts[1:] - stops[:-1] > nearby)
+def _merged(starts: Ints, stops: Ints, seek_cost: int) -> Ranges:
+    apart = np.flatnonzero(starts[1:] - stops[:-1] > seek_cost)
     return Ranges(np.append(starts[:1], starts[apart + 1]), np.append(stops[apart], stops[-1:]))

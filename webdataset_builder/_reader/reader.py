@@ -1,9 +1,8 @@
 """The one reader. Streams, cache builds, Ray and the command line all draw their tables from it."""
 
-import copy
 from collections.abc import Callable, Collection, Generator, Sequence
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import takewhile
 
@@ -15,143 +14,67 @@ from .._columns.types import Schema
 from .._errors import public_url
 from .._options import Options
 from .._order.plan import Span
+from .._shards.indexes import Indexes
+from .._shards.references import references_to
+from .._shards.shard import Position, Shard
 from .._storage.access import Access
-from .._storage.storage import Storage, is_local
+from .._storage.source import Source
+from .._storage.storage import Storage
 from .._tar.keys import KEY
 from .._threads import ordered_map, thread_count
-from .bundles import MOST_BUNDLED, Bundle, read_bundle
-from .indexes import Indexes
+from .batch import Batch, settle
+from .bundles import Bundle, read_bundle
 from .inflate import bounded_parts
-from .part import Part, Position, Shard
-from .pieces import START, Batch, Cursor, Piece, settle
-from .reading import Reading
-from .references import references_to
+from .lookahead import Lookahead
+from .part import Grid, Part
 from .report import Report
 from .shard_reader import ShardReader
-from .span_reader import SpanReader
 
-PART_SIZE = 12 << 20
-SMALLEST_PART_SIZE = 2 << 20
+START = Position()
 MOST_OPENED_AHEAD = 4
 # Each holds a part or two, and more would only queue for the GIL.
 MOST_THREADS = 2
 
 
+@dataclass(frozen=True)
 class Reader:
-    def __init__(
-        self, options: Options, access: Access, cache_dir: str, declared: Schema | None = None
-    ) -> None:
-        self.options = options
-        self.selection = Selection(options, declared)
-        self.storage = Storage(access, options.mmap)
-        self.indexes = Indexes(self.storage, options, cache_dir)
-        self._looks_ahead = True
-        self._share = self._thread_share = 1
+    options: Options
+    selection: Selection
+    storage: Storage
+    indexes: Indexes
+    peers: int = 1
+    """The readers, this one included, that divide the memory and the threads among them."""
+    has_threads: bool = True
+    stops_early: bool = False
+    """If so, it does nothing ahead of need."""
 
-    def divided(self, count: int, take_turns: bool = False) -> "Reader":
-        """One of `count` readers that share the memory and, unless they take turns, the threads."""
-        reader = copy.copy(self)
-        reader._share *= count
-        reader._thread_share *= 1 if take_turns else count
-        return reader
+    @staticmethod
+    def of(
+        options: Options, access: Access, cache_dir: str, declared: Schema | None = None
+    ) -> "Reader":
+        storage = Storage(access, options.mmap)
+        indexes = Indexes(storage, options, cache_dir)
+        return Reader(options, Selection(options, declared), storage, indexes)
 
-    def sampling(self) -> "Reader":
-        """One that will stop early, and so does nothing ahead of need."""
-        reader = copy.copy(self)
-        reader._looks_ahead = False
-        return reader
+    def divided(self, count: int) -> "Reader":
+        return replace(self, peers=self.peers * count)
 
-    @property
-    def _threads(self) -> int:
-        threads = thread_count(self.options.num_threads) if self._looks_ahead else 1
-        return max(1, min(MOST_THREADS, threads // self._thread_share))
+    def typing(self) -> "Reader":
+        """A reader for inference."""
+        selection = Selection(self.options, self.selection.declared, only_types=True)
+        return replace(self, selection=selection, stops_early=self.options.infer_samples != "all")
 
-    def _part_size(self, are_local: bool) -> int:
-        # A remote part is held three times: as read-ahead, as bytes and as a table.
-        remote_size = PART_SIZE // 2 if self._looks_ahead else SMALLEST_PART_SIZE
-        size = PART_SIZE if are_local else remote_size
-        size = max(SMALLEST_PART_SIZE, size // self._share)
-        return 4 * size if self.options.media == "reference" else size  # Most is never read.
+    def requiring(self, schema: Schema) -> "Reader":
+        """A reader that applies `missing="skip"` to these columns."""
+        if self.options.missing != "skip":
+            return self
+        selection = Selection(self.options, self.selection.declared, list(schema))
+        return replace(self, selection=selection)
 
     def narrowed(self, columns: Collection[str]) -> "Reader":
         """A reader that fetches and decodes only these of its columns."""
         fields = {name: ";".join(self.selection.fields_of(name)) for name in columns}
-        reader = copy.copy(self)
-        reader.selection = Selection(replace(self.options, columns=fields or [KEY]))
-        return reader
-
-    def required(self, schema: Schema) -> Collection[str]:
-        return list(schema) if self.options.missing == "skip" else ()
-
-    def pieces(
-        self,
-        shards: Sequence[Shard],
-        spans: Sequence[Span],
-        report: Report,
-        required: Collection[str] = (),
-        cursor: Cursor = START,
-    ) -> Generator[Piece, None, None]:
-        ahead = max(1, MOST_OPENED_AHEAD // self._share) if self._looks_ahead else 0
-        reader = ShardReader(
-            self.storage,
-            self.indexes,
-            Reading(self.selection, required, self._part_size(is_local(shards[0].url)), report),
-            most_opened_ahead=ahead,
-            scans_ahead=self._threads > 1,
-        )
-        with closing(reader):
-            number, position = cursor
-            while number < len(spans):
-                found = None if position or required else self._bundle(shards, spans, number)
-                if found:
-                    bundle, whole = found
-                    for part in bounded_parts(whole, self.selection):
-                        yield Piece(number, bundle.sources[0], part, bundle)
-                    number += len(bundle.sources)
-                    continue
-                span, shard = spans[number], shards[spans[number].shard]
-                upcoming = [shards[later.shard] for later in spans[number + 1 : number + 1 + ahead]]
-                source = self.storage.source(shard.url)
-                start = position or Position(span.start)
-                for part in SpanReader(reader, shard, source, span, start).parts(upcoming):
-                    yield Piece(number, source, part)
-                number, position = number + 1, None
-
-    def _bundle(
-        self, shards: Sequence[Shard], spans: Sequence[Span], first: int
-    ) -> tuple[Bundle, Part] | None:
-        """Bundles start at fixed places, so that a resumed run forms the same ones."""
-        if first % MOST_BUNDLED or self.options.media == "reference":
-            return None
-
-        def is_plain(span: Span) -> bool:
-            shard = shards[span.shard]
-            return span == Span(span.shard) and not (shard.sidecar or shard.keeps_index)
-
-        plain = takewhile(is_plain, spans[first : first + MOST_BUNDLED])
-        return read_bundle((self.storage.source(shards[s.shard].url) for s in plain), self.options)
-
-    def convert(self, piece: Piece, schema: Schema, type_unknown: bool = False) -> Conversion:
-        urls, homes = piece.urls()
-        if self.options.media == "reference":
-            urls = list(map(public_url, urls))  # Such a table is stored, and no signature may be.
-        column, references = pa.array(urls).take(homes), partial(references_to, piece.source)
-        return convert(piece.part.chunk, column, schema, self.selection, references, type_unknown)
-
-    def conversions(
-        self,
-        pieces: Generator[Piece, None, None],
-        shards: Sequence[Shard],
-        schema: Callable[[], Schema],
-        type_unknown: bool = False,
-    ) -> Generator[tuple[Piece, Conversion], None, None]:
-        def work(piece: Piece) -> tuple[Piece, Conversion]:
-            return piece, self.convert(piece, schema(), type_unknown)
-
-        # Looking ahead in a remote shard would hold finished rows back while the network stalls.
-        threads = self._threads if is_local(shards[0].url) else 1
-        with closing(pieces):
-            yield from ordered_map(work, pieces, threads, _is_light)
+        return replace(self, selection=Selection(replace(self.options, columns=fields or [KEY])))
 
     def batches(
         self,
@@ -159,14 +82,97 @@ class Reader:
         spans: Sequence[Span],
         schema: Schema,
         report: Report,
-        cursor: Cursor = START,
-    ) -> Generator[Batch, None, None]:
-        """Tables of a fixed schema. The rows before a problem come before its error."""
-        pieces = self.pieces(shards, spans, report, self.required(schema), cursor)
-        with closing(self.conversions(pieces, shards, lambda: schema)) as conversions:
-            for piece, conversion in conversions:
-                yield from settle(piece, conversion, report)
+        start: Position = START,
+    ) -> Generator[Batch[Position], None, None]:
+        """Tables of a fixed schema."""
+        parts = self.requiring(schema).parts(shards, spans, report, start)
+        with closing(self.conversions(parts, lambda: schema)) as conversions:
+            for part, conversion in conversions:
+                yield from settle(part, conversion, report)
 
+    def parts(
+        self,
+        shards: Sequence[Shard],
+        spans: Sequence[Span],
+        report: Report,
+        start: Position = START,
+    ) -> Generator[Part, None, None]:
+        ahead = 0 if self.stops_early else max(1, MOST_OPENED_AHEAD // self.peers)
+        with closing(Lookahead(self.storage, self.indexes, self.threads > 1)) as lookahead:
+            while (number := start.span) < len(spans):
+                if bundle := self._bundle(shards, spans, start):
+                    bundle.span, start = number, Position(number + len(bundle.sources))
+                    yield from bounded_parts(bundle, self.selection)
+                    continue
+                shard, *lookahead.upcoming = (
+                    shards[span.shard] for span in spans[number : number + 1 + ahead]
+                )
+                source = self.storage.source(shard.url)
+                grid = self._grid(source)
+                # Enough to keep the link busy while a part is parsed and its rows are handed out.
+                read_ahead = grid.size * (2 if ahead > 1 else 1)
+                yield from ShardReader(
+                    shard, source, self.indexes, self.selection, grid, read_ahead, lookahead, report
+                ).parts(spans[number], start)
+                start = Position(number + 1)
 
-def _is_light(piece: Piece) -> bool:
-    return len(piece.part.chunk.data) < PART_SIZE // 16
+    def conversions(
+        self,
+        parts: Generator[Part, None, None],
+        schema: Callable[[], Schema],
+        type_unknown: bool = False,
+    ) -> Generator[tuple[Part, Conversion], None, None]:
+        """Converts on threads. The parts come back without their bytes."""
+
+        def work(part: Part) -> tuple[Part, Conversion]:
+            conversion = self.convert(part, schema(), type_unknown)
+            part.drop_bytes()
+            return part, conversion
+
+        def is_done_at_once(part: Part) -> bool:
+            # Fetching the next part first would hold finished rows back while the network stalls.
+            is_small = len(part.chunk.data) < self.options._sizes.part // 16
+            return is_small or not part.source.seeks_freely
+
+        with closing(parts):
+            yield from ordered_map(work, parts, self.threads, is_done_at_once)
+
+    def convert(self, part: Part, schema: Schema, type_unknown: bool = False) -> Conversion:
+        urls, shards = part.urls()
+        if self.options.media == "reference":
+            urls = list(map(public_url, urls))  # Such a table is stored, and no signature may be.
+        column, references = pa.array(urls).take(shards), partial(references_to, part.source)
+        return convert(part.chunk, column, schema, self.selection, references, type_unknown)
+
+    @property
+    def threads(self) -> int:
+        if self.stops_early or not self.has_threads:
+            return 1
+        return max(1, min(MOST_THREADS, thread_count(self.options.num_threads) // self.peers))
+
+    def _grid(self, source: Source) -> Grid:
+        sizes = self.options._sizes
+        size = sizes.part
+        if not source.seeks_freely:
+            # A downloaded part is held three times: as read-ahead, as bytes and as a table.
+            size = 0 if self.stops_early else size // 2
+        size = max(sizes.smallest_part, size // self.peers)
+        if self.options.media == "reference":
+            size *= 4  # Most of its bytes are never read.
+        return Grid(sizes.first_part, size)
+
+    def _bundle(
+        self, shards: Sequence[Shard], spans: Sequence[Span], start: Position
+    ) -> Bundle | None:
+        """Bundles start at fixed spans, so that a resumed pass forms the same ones."""
+        most = self.options._sizes.bundle
+        if start.span % most or start.sample is not None:
+            return None
+        if self.selection.required or self.options.media == "reference":
+            return None
+
+        def is_plain(span: Span) -> bool:
+            return span == Span(span.shard) and not shards[span.shard].has_index
+
+        plain = takewhile(is_plain, spans[start.span : start.span + most])
+        return read_bundle((self.storage.source(shards[s.shard].url) for s in plain), self.options)

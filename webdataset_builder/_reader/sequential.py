@@ -4,16 +4,18 @@ from collections.abc import Generator
 
 import numpy as np
 
+from .._columns.selection import Selection
 from .._columns.table import Chunk
 from .._errors import DamagedShardError, damaged
+from .._shards.tar_stream import TarBuffer, TarStream
+from .._storage.source import Source
+from .._tar.buffers import Ints
 from .._tar.links import is_link
 from .._tar.members import NO_MEMBERS, Members
 from .._tar.samples import MAX_FIELDS, Samples, group
 from .._tar.scanner import Scanner
-from .._tar.spans import Ints
-from .part import Part, part_end, part_numbers, position_of, runs_of
-from .reading import Reading
-from .tar_stream import TarStream, Window
+from .part import Grid, Part, position_of, runs_of
+from .report import Report
 
 # How far to read past the end of a part, in the hope of seeing the next sample begin.
 SLACK = 1 << 16
@@ -52,82 +54,80 @@ class RecentKeys:
 
 
 def sequential_parts(
-    url: str,
-    stream: TarStream,
-    first: int,
-    reading: Reading,
+    source: Source, stream: TarStream, first: int, selection: Selection, grid: Grid, report: Report
 ) -> Generator[Part, None, None]:
     """`first` numbers the sample at the stream's position. Damage is raised after whole samples."""
-    selection, required, part_size, report = reading
     options = selection.options
-    window, scanner, recent = Window(stream), Scanner(stream.position), RecentKeys()
+    buffer, scanner, recent = TarBuffer(stream), Scanner(stream.position), RecentKeys()
     members = NO_MEMBERS
     at: Ints = np.empty(0, np.int64)
     while True:
         opening = int(members.offset[0]) if len(members) else scanner.position
-        slack = max(SLACK, len(window.data) // 8, scanner.needed)
-        window.fill(max(part_end(opening, part_size), scanner.position) + slack)
-        fresh = scanner.feed(window.rest(scanner.position))
-        if window.has_ended:
-            window.finish(scanner)
-        report.odd_gaps(url, scanner.odd_gaps)
+        slack = max(SLACK, len(buffer.data) // 8, scanner.needed)
+        buffer.fill(max(grid.end(opening), scanner.position) + slack)
+        fresh = scanner.feed(buffer.rest(scanner.position))
+        if buffer.has_ended:
+            buffer.finish(scanner)
+        report.odd_gaps(source.url, scanner.odd_gaps)
         scanner.odd_gaps.clear()
 
         seen = Members.join([members, fresh])
-        at = np.append(at, fresh.offset - window.base)
+        at = np.append(at, fresh.offset - buffer.base)
         samples, left_out = group(seen, options.key_rule, options.case_sensitive)
         members, at = samples.members, at[seen.offset.searchsorted(samples.members.offset)]
         needed = selection.needs_bytes(samples)
         if is_link(members)[needed].any():
             raise NeedsRandomAccess
-        report.left_out(url, left_out)
+        report.left_out(source.url, left_out)
         if len(samples) and len(members) - samples.bounds[-2] > 2 * MAX_FIELDS:
             cause = f"one sample has more than {2 * MAX_FIELDS} members"
             scanner.damage = samples.blame(damaged(cause), len(members) - 1)
 
-        numbers = part_numbers(members.offset[samples.bounds[:-1]], part_size)
+        numbers = grid.numbers(members.offset[samples.bounds[:-1]])
         if scanner.damage:
             whole = max(0, len(samples) - 1)
-        elif window.has_ended or not len(samples):
+        elif buffer.has_ended or not len(samples):
             whole = len(samples)
         else:
             whole = int(numbers.searchsorted(numbers[-1]))
         if whole:
             recent.check(samples[:whole])
+        parts = []
         for start, stop in runs_of(numbers[:whole]):
-            kept = samples[start:stop]
-            rows = slice(*samples.bounds[[start, stop]])
-            complete = selection.complete(kept, required)
-            places, kept = at[rows][complete[kept.owner]], kept.where(complete)
-            following = None
+            run = samples[start:stop]
+            is_kept = selection.kept(run)
+            places = at[slice(*samples.bounds[[start, stop]])][is_kept[run.owner]]
+            run, following = run.where(is_kept), None
             if stop < len(samples):
-                following = position_of(samples, stop, first + len(kept), not stream.is_compressed)
-                if required:  # That sample may be left out in its turn.
+                following = position_of(samples, stop, first + len(run))
+                if selection.required:  # The next sample in the tar may be left out.
                     following = following._replace(key=None)
-            chunk = Chunk(kept, window.data, places, kept.members.size)
-            if len(kept):
-                yield Part(chunk, first, following, not stream.is_compressed)
-            first += len(kept)
-        if scanner.damage:
-            raise scanner.damage
-        if window.has_ended:
-            return
+            if len(run):
+                chunk = Chunk(run, buffer.data, places, run.members.size)
+                parts.append(Part(source, chunk, first, following, not stream.is_compressed))
+            first += len(run)
 
         rest = slice(int(samples.bounds[whole]), None)
         members, at, needed = members[rest], at[rest], needed[rest]
         wanted = int(members.size[needed].sum())
-        if whole or scanner.position - window.base > 2 * (wanted + part_size):
-            at = _shrink(window, members, at, np.flatnonzero(needed), scanner.position)
+        is_over = scanner.damage or buffer.has_ended
+        if not is_over and (whole or scanner.position - buffer.base > 2 * (wanted + grid.size)):
+            at = _shrink(buffer, members, at, np.flatnonzero(needed), scanner.position)
+        yield from parts
+        if scanner.damage:
+            raise scanner.damage
+        if buffer.has_ended:
+            return
 
 
-def _shrink(window: Window, members: Members, at: Ints, needed: Ints, position: int) -> Ints:
+def _shrink(buffer: TarBuffer, members: Members, at: Ints, needed: Ints, position: int) -> Ints:
     """Keeps only the needed members and the unread bytes. Gives the members' new places."""
     places = np.zeros_like(at)
     # The last member may still be arriving.
     is_open = len(needed) and members.end[needed[-1]] == position
     whole = needed[:-1] if is_open else needed
     resume = int(members.offset[needed[-1]]) if is_open else position
-    places[whole] = window.keep(at[whole], members.size[whole], resume)
+    places[whole] = buffer.keep(at[whole], members.size[whole], resume)
     if is_open:
-        places[needed[-1]] = resume - window.base
+        places[needed[-1]] = resume - buffer.base
     return places

@@ -1,141 +1,128 @@
-"""Chooses how to read a shard, and gives the wanted samples of it in parts."""
+"""Chooses how to read a shard, and gives exactly the samples of one span of it."""
 
-import tempfile
-from collections import deque
-from collections.abc import Generator, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import closing, contextmanager
+import sys
+from collections.abc import Generator
+from contextlib import closing
 from dataclasses import dataclass
-from itertools import islice
 
-from .._errors import DamagedShardError, TransferError
-from .._storage.local import LocalFile
-from .._storage.remote import Download, RemoteFile
-from .._storage.source import Pieces, Source
-from .._storage.storage import Storage
-from .index import Index
-from .indexed import indexed_parts
-from .indexes import Indexes
-from .part import Part, Position, Shard
-from .reading import Reading
+from .._columns.selection import Selection
+from .._errors import DamagedShardError, ShardError, naming
+from .._order.plan import Span
+from .._shards.copies import plain_copy
+from .._shards.index import Index
+from .._shards.indexes import Indexes
+from .._shards.shard import Position, Shard, bears_stamp
+from .._shards.tar_stream import TarStream
+from .._storage.source import Source
+from .indexed import IndexedReader
+from .inflate import bounded_parts
+from .lookahead import Lookahead
+from .part import Grid, Part
+from .report import Report
 from .sequential import NeedsRandomAccess, sequential_parts
-from .tar_stream import TarStream
-
-# The next shards are opened when less than this is left of the present one.
-LEAD = 32 << 20
-# Leaving a loop waits for a scan that is under way.
-LARGEST_SCANNED_AHEAD = 1 << 30
 
 
 @dataclass
 class ShardReader:
-    """Serves one pass over some shards."""
-
-    storage: Storage
+    shard: Shard
+    source: Source
     indexes: Indexes
-    reading: Reading
-    most_opened_ahead: int
-    scans_ahead: bool
+    selection: Selection
+    grid: Grid
+    read_ahead: int
+    lookahead: Lookahead
+    report: Report
 
-    def __post_init__(self) -> None:
-        self._opened: deque[Download] = deque()
-        # Enough to keep the link busy while a part is parsed and its rows are handed out.
-        self._read_ahead = self.reading.part_size * (2 if self.most_opened_ahead > 1 else 1)
-        self._scanner = ThreadPoolExecutor(1, thread_name_prefix="webdataset_builder")
-        self._scan: Future[Index | None] | None = None
-
-    def close(self) -> None:
-        self._scanner.shutdown()
-        while self._opened:
-            self._opened.pop().close()
-
-    def parts(
-        self, shard: Shard, source: Source, start: Position, stop: int, upcoming: Sequence[Shard]
-    ) -> Generator[Part, None, None]:
-        """The parts from `start` on. Parts may hold samples before `start`, and from `stop` on."""
-        if self._scan:
-            wait([self._scan])  # It leaves its index with `indexes`, and its error to come again.
-        index = self.indexes.get(shard, source) if start.offset is None else None
-        self._scan = None
-        number = start.sample
+    def parts(self, span: Span, start: Position) -> Generator[Part, None, None]:
+        """From `start` on, held to the shard's count. Damage goes to the report."""
+        if start.sample is None:
+            start = self.shard.entry(span.start)._replace(span=start.span)
+        self._reached = max(span.start, start.sample or 0)
         try:
-            if index and not index.listing.compressed:
-                parts = indexed_parts(source, index, range(number, stop), self.reading)
-            else:
-                parts = self._sequential(source, start, upcoming)
-            with closing(parts):
+            with naming(self.shard.url), closing(self._exact_parts(span, start)) as parts:
                 for part in parts:
-                    number = max(number, part.first + len(part))
-                    yield part
-                    if self.scans_ahead and upcoming and part.following and not self._scan:
-                        self._scan_ahead(upcoming[0])
-        except NeedsRandomAccess:
-            yield from self._spooled(source, range(number, stop))
-
-    def _sequential(
-        self, source: Source, start: Position, upcoming: Sequence[Shard]
-    ) -> Generator[Part, None, None]:
-        offset = start.offset or 0
-        pieces: Pieces
-        if isinstance(source, RemoteFile):
-            pieces = (
-                self._opened.popleft() if self._opened else source.open(offset, self._read_ahead)
-            )
-        else:
-            pieces = source.open(offset)
-        with self._tar_stream(source, pieces, offset) as stream:
-            if isinstance(pieces, Download):
-                stream.on_progress = lambda: self._open_ahead(source, pieces.position, upcoming)
-            first = start.sample if offset else 0
-            yield from sequential_parts(source.url, stream, first, self.reading)
-
-    @contextmanager
-    def _tar_stream(self, source: Source, pieces: Pieces, offset: int) -> Iterator[TarStream]:
-        """What may be the network's doing is never passed on as damage, which can be skipped."""
-        key_rule = self.reading.selection.options.key_rule
-        try:
-            with closing(TarStream(source, pieces, offset, key_rule)) as stream:
-                yield stream
+                    part.span, part.source = start.span, self.source
+                    yield from bounded_parts(part, self.selection)
+                    if part.following:
+                        self.lookahead.scan_next()
         except DamagedShardError as error:
-            if isinstance(pieces, Download) and pieces.has_unproven_end:
-                raise TransferError(
-                    f"{error.cause}; the host states no length, so the connection may have "
-                    "dropped there",
-                    "Serve the shard with a Content-Length, or check a local copy of it",
-                    offset=error.offset,
-                ) from None
-            raise
+            self._check_unchanged(start)
+            self.report.bad_shard(error.in_shard(self.shard.url), self._reached)
 
-    def _open_ahead(self, source: Source, position: int, upcoming: Sequence[Shard]) -> None:
-        size = source.stat().size or LEAD
-        count = min(self.most_opened_ahead, max(1, LEAD // size)) if size - position < LEAD else 0
-        for shard in islice(upcoming, len(self._opened), max(count, len(self._opened))):
-            following = self.storage.source(shard.url)
-            if not isinstance(following, RemoteFile) or shard.sidecar or shard.keeps_index:
-                return
-            self._opened.append(following.open(0, self._read_ahead))
+    def _exact_parts(self, span: Span, start: Position) -> Generator[Part, None, None]:
+        stop = sys.maxsize if span.stop is None else span.stop
+        # A span that ends its shard is read on, to prove the count.
+        ends_shard = span.stop in (None, self.shard.count)
+        with closing(self._read(start, sys.maxsize if ends_shard else stop)) as parts:
+            for part in parts:
+                end = part.first + len(part)
+                if part.first <= (start.sample or 0) < end:
+                    self._check_unchanged(start, part)
+                if end > stop and ends_shard:
+                    raise self._miscounted("more")
+                if end <= self._reached:
+                    continue
+                part = part.cut(self._reached - part.first, min(end, stop) - part.first)
+                self._reached = min(end, stop)
+                if self._reached == stop and not ends_shard:
+                    part.following = None
+                    yield part
+                    return
+                yield part
+        self._check_unchanged(start)
+        if self._reached < (span.stop or 0):
+            raise self._miscounted("fewer")
 
-    def _scan_ahead(self, shard: Shard) -> None:
-        def scan() -> Index | None:
-            source = self.storage.source(shard.url)
-            is_quick = source.is_local and (source.stat().size or 0) <= LARGEST_SCANNED_AHEAD
-            return self.indexes.get(shard, source) if is_quick else None
+    def _read(self, start: Position, stop: int) -> Generator[Part, None, None]:
+        """Parts that cover the samples still wanted, and may hold others before and after."""
+        self.lookahead.finish_scan()
+        if self.shard.copy:
+            yield from self._from_copy(*self.shard.copy, stop)
+            return
+        index = self.indexes.get(self.shard, self.source) if start.offset is None else None
+        if index and not index.listing.compressed:
+            if opened := self.lookahead.opened(self.shard.url):
+                opened.close()
+            yield from self._indexed(self.source, index, stop)
+            return
+        try:
+            yield from self._sequential(start)
+        except NeedsRandomAccess:
+            with plain_copy(self.source, self.selection.options) as (copy, index):
+                yield from self._from_copy(copy, index, stop)
 
-        self._scan = self._scanner.submit(scan)
+    def _indexed(self, source: Source, index: Index, stop: int) -> Generator[Part, None, None]:
+        reader = IndexedReader(self.selection, self.grid, self.report, self.read_ahead)
+        return reader.parts(source, index, range(self._reached, stop))
 
-    def _spooled(self, source: Source, wanted: range) -> Generator[Part, None, None]:
-        with (
-            self._tar_stream(source, source.open(), 0) as stream,
-            tempfile.NamedTemporaryFile(suffix=".tar") as file,
-        ):
-            file.writelines(iter(stream.read, b""))
-            file.flush()
-            copy = LocalFile(file.name)
-            try:
-                for part in indexed_parts(copy, self.indexes.rescan(copy), wanted, self.reading):
-                    yield part.unseekable()
-            except DamagedShardError:
-                if not stream.damage:
-                    raise
-            if stream.damage:
-                raise stream.damage
+    def _from_copy(self, copy: Source, index: Index, stop: int) -> Generator[Part, None, None]:
+        with closing(self._indexed(copy, index, stop)) as parts:
+            for part in parts:
+                part.is_seekable = False  # Its offsets are the copy's.
+                yield part
+
+    def _sequential(self, start: Position) -> Generator[Part, None, None]:
+        source, offset = self.source, start.offset or 0
+        opened = None if offset else self.lookahead.opened(self.shard.url)
+        pieces = opened or source.open(offset, self.read_ahead)
+        with closing(TarStream(source, pieces, offset, self.selection.options.key_rule)) as stream:
+            if not source.seeks_freely:
+                open_next = self.lookahead.open_next
+                stream.on_progress = lambda: open_next(source, pieces.position, self.read_ahead)
+            first = (start.sample or 0) if offset else 0
+            yield from sequential_parts(
+                source, stream, first, self.selection, self.grid, self.report
+            )
+
+    def _check_unchanged(self, start: Position, part: Part | None = None) -> None:
+        """Holds the shard to a saved position. `part` has the sample that the position names."""
+        key = part.position((start.sample or 0) - part.first).key if part else None
+        has_other_key = None not in (key, start.key) and key != start.key
+        if has_other_key or not (start.stamp is None or bears_stamp(self.source, start.stamp)):
+            cause = "the shard has changed since the state was saved"
+            remedy = "Restore the shard, or start the epoch anew"
+            raise ShardError(cause, remedy).in_shard(self.source.url)
+
+    def _miscounted(self, than: str) -> ShardError:
+        cause = f"the shard holds {than} samples than the {self.shard.count} counted for it"
+        return ShardError(cause, "Correct or delete its count file or index")

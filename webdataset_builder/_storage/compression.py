@@ -10,7 +10,7 @@ from typing import Any
 import lz4.frame
 from isal import igzip_lib
 
-from .._errors import damaged
+from .._errors import CutCompressionError, damaged
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -19,7 +19,6 @@ else:
 
 STEP = 1 << 20
 TRAILER = 8
-CUT_SHORT = "is cut short"
 # Writers pad with zeros, and `echo` or an editor adds a line end. No format's magic starts so.
 PADDING = b"\0\t\n\r "
 GZIP_MAGIC = b"\x1f\x8b"
@@ -108,7 +107,7 @@ def decompress(pieces: Iterable[bytes], compression: str) -> Iterator[bytes]:
             if output:
                 yield output
     if decompressor:
-        raise damaged(f"the {compression} data {CUT_SHORT}")
+        raise damaged(f"the {compression} data is cut short", kind=CutCompressionError)
 
 
 def _trailer_apart(pieces: Iterable[bytes]) -> Iterator[bytes]:

@@ -2,14 +2,15 @@
 
 import mmap
 import os
-from collections.abc import Generator, Sequence
+import sys
+from collections.abc import Generator, Iterator, Sequence
 from io import FileIO
 
 import numpy as np
 
 from .._errors import AccessError, MissingShardError
-from .._tar.spans import Bytes
-from .source import Range, Stat, changed
+from .._tar.buffers import Bytes
+from .source import READ_AHEAD, Range, Source, Stat, changed
 
 # Below this, a copy costs less than a mapping.
 SMALLEST_MAP = 1 << 18
@@ -17,11 +18,14 @@ PIECE = 1 << 18
 
 
 class LocalFile:
-    is_local = True
+    seeks_freely = True
+    ignores_ranges = False
 
     def __init__(self, url: str, use_mmap: bool = True) -> None:
         self.url = url
         self._use_mmap = use_mmap
+        # Mapped bytes cost nothing until they are touched.
+        self.seek_cost = sys.maxsize if use_mmap else 4 << 10
         self._stat: Stat | None = None
 
     def stat(self) -> Stat:
@@ -35,11 +39,7 @@ class LocalFile:
         with file:
             count = max(0, (size if stop is None else min(stop, size)) - start)
             if self._use_mmap and count >= SMALLEST_MAP:
-                lead = start % mmap.ALLOCATIONGRANULARITY
-                mapped = mmap.mmap(
-                    file.fileno(), lead + count, access=mmap.ACCESS_READ, offset=start - lead
-                )
-                return np.frombuffer(mapped, np.uint8, count, lead)
+                return mapped(file.fileno(), start, count)
             data, filled = np.empty(count, np.uint8), 0
             file.seek(start)
             while filled < count:
@@ -49,14 +49,13 @@ class LocalFile:
                 filled += step
             return data
 
-    def read_ranges(self, ranges: Sequence[Range]) -> Generator[Bytes, None, None]:
+    def read_ranges(
+        self, ranges: Sequence[Range], read_ahead: int = READ_AHEAD
+    ) -> Generator[Bytes, None, None]:
         return (self.read(start, stop) for start, stop in ranges)
 
-    def open(self, start: int = 0) -> Generator[bytes, None, None]:
-        with self._open()[0] as file:
-            file.seek(start)
-            while piece := file.read(PIECE):
-                yield piece
+    def open(self, start: int = 0, read_ahead: int = READ_AHEAD) -> "LocalPieces":
+        return LocalPieces(self, start)
 
     def _open(self) -> tuple[FileIO, int]:
         try:
@@ -73,3 +72,24 @@ class LocalFile:
             raise changed(self.url)
         self._stat = stat
         return file, status.st_size
+
+
+class LocalPieces:
+    has_unproven_end = False
+
+    def __init__(self, source: Source, start: int) -> None:
+        self._source, self.position = source, start
+
+    def __iter__(self) -> Iterator[bytes]:
+        while piece := self._source.read(self.position, self.position + PIECE).tobytes():
+            self.position += len(piece)
+            yield piece
+
+    def close(self) -> None:
+        """No file stays open between two pieces."""
+
+
+def mapped(descriptor: int, start: int, count: int) -> Bytes:
+    lead = start % mmap.ALLOCATIONGRANULARITY
+    memory = mmap.mmap(descriptor, lead + count, access=mmap.ACCESS_READ, offset=start - lead)
+    return np.frombuffer(memory, np.uint8, count, lead)

@@ -8,17 +8,17 @@ from itertools import islice
 import numpy as np
 
 from .._errors import ShardError
-from .._tar.spans import Bytes
+from .._tar.buffers import Bytes
 from .retries import Patience, Retries
-from .source import Range, Stat, changed
+from .source import READ_AHEAD, Range, Stat, changed
 from .transport import Reply, Request, Response, Transient, Transport
 
-READ_AHEAD = 8 << 20
 PARALLEL_RANGES = 16
 
 
 class RemoteFile:
-    is_local = False
+    seeks_freely = False
+    seek_cost = 128 << 10
 
     def __init__(self, url: str, transport: Transport, patience: Patience) -> None:
         self.url, self.transport, self.patience = url, transport, patience
@@ -38,7 +38,9 @@ class RemoteFile:
     def open(self, start: int = 0, read_ahead: int = READ_AHEAD) -> "Download":
         return Download(self, start, None, read_ahead)
 
-    def read_ranges(self, ranges: Sequence[Range]) -> Generator[Bytes, None, None]:
+    def read_ranges(
+        self, ranges: Sequence[Range], read_ahead: int = READ_AHEAD
+    ) -> Generator[Bytes, None, None]:
         """Adjacent ranges share a request, and several requests are under way at a time."""
         runs: deque[list[Range]] = deque()
         for start, stop in ranges:
@@ -52,7 +54,7 @@ class RemoteFile:
                     _join_ascending(runs, downloads)
                 width = 1 if self.ignores_ranges or self.known is None else PARALLEL_RANGES
                 for run in islice(runs, len(downloads), width):
-                    downloads.append(Download(self, run[0][0], run[-1][1], READ_AHEAD // width))
+                    downloads.append(Download(self, run[0][0], run[-1][1], read_ahead // width))
                 yield from _cut(downloads[0], runs.popleft())
                 downloads.popleft().close()
         finally:

@@ -5,7 +5,10 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from .._errors import ShardError
-from .._tar.spans import Bytes
+from .._tar.buffers import Bytes
+
+# The bytes that a download may receive before they are asked for.
+READ_AHEAD = 8 << 20
 
 Range = tuple[int, int | None]
 """Start and stop. A stop of None, or one past the end, reads to the end."""
@@ -18,18 +21,44 @@ class Stat(NamedTuple):
 
 
 class Pieces(Protocol):
+    """One pass over a file's bytes."""
+
+    @property
+    def position(self) -> int:
+        """The offset of the next byte."""
+
+    @property
+    def has_unproven_end(self) -> bool:
+        """True once it has ended where the connection may just as well have dropped."""
+
     def __iter__(self) -> Iterator[bytes]: ...
     def close(self) -> None: ...
 
 
 class Source(Protocol):
-    url: str
-    is_local: bool
+    """A file. The reader chooses its way by what reads cost, and never by where the file lies."""
+
+    @property
+    def url(self) -> str: ...
+
+    @property
+    def seeks_freely(self) -> bool:
+        """Whether a read at any offset answers at once, with no request that could stall."""
+
+    @property
+    def seek_cost(self) -> int:
+        """The number of unwanted bytes that cost as much to read as to seek past."""
+
+    @property
+    def ignores_ranges(self) -> bool:
+        """Whether each read has proved to start from the first byte, whatever it asks for."""
 
     def stat(self) -> Stat: ...
     def read(self, start: int, stop: int | None) -> Bytes: ...
-    def read_ranges(self, ranges: Sequence[Range]) -> Generator[Bytes, None, None]: ...
-    def open(self, start: int = 0) -> Pieces: ...
+    def read_ranges(
+        self, ranges: Sequence[Range], read_ahead: int = READ_AHEAD
+    ) -> Generator[Bytes, None, None]: ...
+    def open(self, start: int = 0, read_ahead: int = READ_AHEAD) -> Pieces: ...
 
 
 def changed(url: str) -> ShardError:
@@ -37,7 +66,7 @@ def changed(url: str) -> ShardError:
     return ShardError("the file changed while it was being read", remedy).in_shard(url)
 
 
-class SpanFile(io.RawIOBase):
+class RangeFile(io.RawIOBase):
     """`size` bytes from `start` on, as a seekable file that reads only what is asked of it."""
 
     def __init__(self, read: Callable[[int, int], Bytes], start: int, size: int) -> None:

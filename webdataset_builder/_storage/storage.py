@@ -1,8 +1,10 @@
 """Turns a URL into a `Source`."""
 
 import os
+from pathlib import Path
 from typing import Any
 
+from .._threads import PARALLEL_REQUESTS, thread_count
 from .access import Access, protocol_of
 from .generic import GenericTransport
 from .local import LocalFile
@@ -28,6 +30,10 @@ class Storage:
         if url not in self._remote:
             self._remote[url] = RemoteFile(url, self._transport(url), self.access.patience)
         return self._remote[url]
+
+    def free_size(self, url: str) -> int | None:
+        """The size of a file, if it can be had without a request."""
+        return LocalFile(url).stat().size if is_local(url) else None
 
     def names_in(self, folder: str) -> set[str] | None:
         """The names in a folder, from one listing. None where folders cannot be listed."""
@@ -60,3 +66,18 @@ class Storage:
 
 def is_local(url: str) -> bool:
     return protocol_of(url) == "file"
+
+
+def path_of(url: str) -> Path | None:
+    """Where a file lies on this machine, for those who would write beside it."""
+    return Path(url.removeprefix("file://")) if is_local(url) else None
+
+
+def has_neighbours(url: str) -> bool:
+    """Whether other files can be reached beside this one. A signature opens one file only."""
+    return is_local(url) or not ("?" in url or "::" in url)
+
+
+def threads_for(url: str, num_threads: int | None, requests: int = PARALLEL_REQUESTS) -> int:
+    """How many files like this one to work on at once: the cores set the pace, or the network."""
+    return thread_count(num_threads) if is_local(url) else requests

@@ -10,9 +10,9 @@ import zlib
 from collections.abc import Callable, Iterator
 
 from .._errors import damaged
+from .._tar.buffers import Bytes
 from .._tar.members import BLOCK
-from .._tar.spans import Bytes
-from .source import Source, SpanFile
+from .source import RangeFile, Source
 
 PIECE = 1 << 20
 LONGEST_LINK = 4096
@@ -42,7 +42,7 @@ def zip_as_tar(source: Source, key_of: Callable[[str], object]) -> Iterator[byte
             raise
 
     try:
-        with zipfile.ZipFile(io.BufferedReader(SpanFile(read, 0, size), PIECE)) as archive:
+        with zipfile.ZipFile(io.BufferedReader(RangeFile(read, 0, size), PIECE)) as archive:
             entries = [entry for entry in archive.infolist() if not entry.is_dir()]
             rank: dict[object, int] = {}
             entries.sort(key=lambda entry: rank.setdefault(key_of(entry.filename), len(rank)))

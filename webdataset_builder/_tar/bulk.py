@@ -1,4 +1,4 @@
-"""The fast parser: every ordinary member of a window at once, as array operations.
+"""The fast parser: every ordinary member of a buffer at once, as array operations.
 
 It finds the blocks that look like headers and verifies each as the plain parser would. Look-alikes
 inside a member's data are found too: the scanner keeps only those that the chain of sizes reaches.
@@ -9,17 +9,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from .buffers import Bytes, Ints, Mask, gather
 from .header import CHKSUM, MAGIC, MAX_HEADER_BYTES, NAME, PREFIX, SIZE, TYPEFLAG
 from .members import BLOCK, DIRECTORY, FILE, Members, padded
-from .spans import Bytes, Ints, Mask, gather
 
 _HARMLESS_KEYWORDS = (b"mtime=", b"atime=", b"ctime=", b"uid=", b"gid=", b"uname=", b"gname=")
 
 
-def find_members(window: Bytes, base: int) -> Members:
-    """Files and directories, each after at most one extended header. `window` lies at `base`."""
-    blocks = window[: len(window) // BLOCK * BLOCK].reshape(-1, BLOCK)
-    magic = np.ndarray(len(blocks), "<u4", window, MAGIC.start, (BLOCK,))
+def find_members(buffer: Bytes, base: int) -> Members:
+    """Files and directories, each after at most one extended header. `buffer` lies at `base`."""
+    blocks = buffer[: len(buffer) // BLOCK * BLOCK].reshape(-1, BLOCK)
+    magic = np.ndarray(len(blocks), "<u4", buffer, MAGIC.start, (BLOCK,))
     found = np.flatnonzero(magic == int.from_bytes(b"usta", "little"))
     headers = blocks.take(found, axis=0)
     size, valid = _checked_sizes(headers)
@@ -35,7 +35,7 @@ def find_members(window: Bytes, base: int) -> Members:
         extended = follows[typeflag[follows] == flag]
         extended = extended[valid[extended] & (size[extended] < MAX_HEADER_BYTES - BLOCK)]
         if len(extended):
-            understood, long_name[:, extended + 1] = read(window, offset[extended], size[extended])
+            understood, long_name[:, extended + 1] = read(buffer, offset[extended], size[extended])
             ordinary[extended + 1] &= understood
             start[extended + 1] = offset[extended] - BLOCK
 
@@ -43,7 +43,7 @@ def find_members(window: Bytes, base: int) -> Members:
     names = _names(headers, rows)
     name_start, name_size = long_name[:, rows]
     if name_size.any():
-        names = pc.if_else(name_size > 0, gather(window, name_start, name_size), names)
+        names = pc.if_else(name_size > 0, gather(buffer, name_start, name_size), names)
     kind = np.where(is_directory[rows], DIRECTORY, FILE).astype(np.uint8)
     return Members(names, base + start[rows], base + offset[rows], size[rows], kind)
 
@@ -89,15 +89,15 @@ def _strings(fields: Bytes) -> pa.LargeBinaryArray:
     return strings.cast(pa.large_binary())
 
 
-def _gnu_paths(window: Bytes, offset: Ints, size: Ints) -> tuple[Mask, Ints]:
-    understood = (size > 1) & (window[offset + size - 1] == 0) & (window[offset + size - 2] != 0)
+def _gnu_paths(buffer: Bytes, offset: Ints, size: Ints) -> tuple[Mask, Ints]:
+    understood = (size > 1) & (buffer[offset + size - 1] == 0) & (buffer[offset + size - 2] != 0)
     return understood, np.stack([offset, size - 1])
 
 
-def _pax_paths(window: Bytes, offset: Ints, size: Ints) -> tuple[Mask, Ints]:
-    """Walks all PAX headers in step, a record at a time, for the span of each one's path."""
-    # Reading a little past a record is safe: the member's own header follows in the window.
-    words = np.ndarray(len(window) - 7, "<u8", window, 0, (1,))
+def _pax_paths(buffer: Bytes, offset: Ints, size: Ints) -> tuple[Mask, Ints]:
+    """Walks all PAX headers in step, a record at a time, for where each one's path lies."""
+    # Reading a little past a record is safe: the member's own header follows in the buffer.
+    words = np.ndarray(len(buffer) - 7, "<u8", buffer, 0, (1,))
     understood = np.ones(len(offset), bool)
     path = np.zeros((2, len(offset)), np.int64)
     live, at, stop = np.arange(len(offset)), offset, offset + size
@@ -108,7 +108,7 @@ def _pax_paths(window: Bytes, offset: Ints, size: Ints) -> tuple[Mask, Ints]:
         length = np.array([100, 10, 1]) @ digits // np.where(wide, 1, 10)
         valid = (digits.max(axis=0) < 10) & (~wide | (fourth == ord(" "))) & (length > 10)
         end = at + length
-        valid &= (end <= stop) & (window[np.minimum(end, stop) - 1] == ord("\n"))
+        valid &= (end <= stop) & (buffer[np.minimum(end, stop) - 1] == ord("\n"))
 
         keyword = words[at + 3 + wide]
         is_path = _starts_with(keyword, b"path=")

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._errors import damaged
+from .._errors import HeaderChecksumError, damaged
 from .members import (
     BLOCK,
     DIRECTORY,
@@ -44,29 +44,30 @@ _RECORD = re.compile(rb"(\d{1,7}) ([^=]+)=")
 
 
 class Incomplete(NamedTuple):
-    """The window ends inside a member's headers."""
+    """The buffer ends inside a member's headers."""
 
     needed: int
 
 
-def read_member(window: memoryview, start: int) -> Member | Incomplete:
-    """The member whose headers open `window`, which lies at offset `start` of the tar."""
+def read_member(buffer: memoryview, start: int) -> Member | Incomplete:
+    """The member whose headers open `buffer`, which lies at offset `start` of the tar."""
     overrides: dict[bytes, bytes] = {}
     at = 0
     while True:
-        if len(window) < at + BLOCK:
+        if len(buffer) < at + BLOCK:
             return Incomplete(at + BLOCK)
-        header = bytes(window[at : at + BLOCK])
+        header = bytes(buffer[at : at + BLOCK])
         size = checked_size(header)
         if size is None:
-            raise damaged("a header's checksum is wrong", offset=start + at)
+            cause = "a header's checksum is wrong"
+            raise damaged(cause, offset=start + at, kind=HeaderChecksumError)
         at += BLOCK
         if header[TYPEFLAG] not in _EXTENDED:
             break
         _check_header_bytes(at + size, start)
-        if len(window) < at + size:
+        if len(buffer) < at + size:
             return Incomplete(at + padded(size) + BLOCK)
-        overrides |= _overrides(header[TYPEFLAG], bytes(window[at : at + size]), start + at)
+        overrides |= _overrides(header[TYPEFLAG], bytes(buffer[at : at + size]), start + at)
         at += padded(size)
         if header[TYPEFLAG] == ord("g"):
             # A global header belongs to no member, and may be all that an archive holds.
@@ -76,9 +77,9 @@ def read_member(window: memoryview, start: int) -> Member | Incomplete:
     map_continues = kind == SPARSE and header[482]
     while map_continues:
         _check_header_bytes(at + BLOCK, start)
-        if len(window) < at + BLOCK:
+        if len(buffer) < at + BLOCK:
             return Incomplete(MAX_HEADER_BYTES)
-        map_continues = window[at + 504]
+        map_continues = buffer[at + 504]
         at += BLOCK
     if any(keyword.startswith(b"GNU.sparse.") for keyword in overrides):
         kind = SPARSE

@@ -9,10 +9,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from .._errors import ShardError
+from .buffers import gather
 from .header import MAX_SIZE
 from .members import BLOCK, FILE, Members
 from .samples import Samples
-from .spans import gather
 
 KEPT_INDEX_VERSION = 1
 REINDEX = (

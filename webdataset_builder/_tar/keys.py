@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from .._options import KeyRule
-from .spans import Ints, Mask, spans_of
+from .buffers import Ints, Mask, ranges_of
 
 KEY, URL = "__key__", "__url__"
 
@@ -33,7 +33,7 @@ class Splits(NamedTuple):
 
 def split_names(names: pa.LargeBinaryArray, rule: KeyRule) -> Splits:
     """`split_name` of every name."""
-    data, start, end = spans_of(names)
+    data, start, end = ranges_of(names)
     # The sentinels give every search an answer, and every name two first letters.
     data = np.append(data, np.frombuffer(b"/./", np.uint8))
     slashes = np.append(-1, np.flatnonzero(data == ord("/")))

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from .buffers import Mask
 from .members import FILE, HARD_LINK, SYMBOLIC_LINK, Members
-from .spans import Mask
 
 MAX_LINK_DEPTH = 32
 

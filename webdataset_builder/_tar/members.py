@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from .spans import Ints
+from .buffers import Ints
 
 BLOCK = 512
 
@@ -52,17 +52,17 @@ class Members:
         return Members(names, np.full(count, -1), offset, size, np.full(count, FILE, np.uint8))
 
     @staticmethod
-    def join(parts: Sequence["Members"]) -> "Members":
-        parts = [part for part in parts if len(part)]
-        if len(parts) < 2:
-            return parts[0] if parts else NO_MEMBERS
+    def join(tables: Sequence["Members"]) -> "Members":
+        tables = [table for table in tables if len(table)]
+        if len(tables) < 2:
+            return tables[0] if tables else NO_MEMBERS
         return Members(
-            pa.concat_arrays([part.names for part in parts]),
-            np.concatenate([part.start for part in parts]),
-            np.concatenate([part.offset for part in parts]),
-            np.concatenate([part.size for part in parts]),
-            np.concatenate([part.kind for part in parts]),
-            {start: link for part in parts for start, link in part.links.items()},
+            pa.concat_arrays([table.names for table in tables]),
+            np.concatenate([table.start for table in tables]),
+            np.concatenate([table.offset for table in tables]),
+            np.concatenate([table.size for table in tables]),
+            np.concatenate([table.kind for table in tables]),
+            {start: link for table in tables for start, link in table.links.items()},
         )
 
     def __len__(self) -> int:

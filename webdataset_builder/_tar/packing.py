@@ -12,10 +12,10 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from .buffers import Bytes, Ints, Mask, gather, ranges_of, runs_of
 from .header import CHKSUM, NAME, SIZE
 from .members import BLOCK, Members, padded
 from .samples import Samples
-from .spans import Bytes, Ints, Mask, gather, runs_of, spans_of
 
 # A header states a size in eleven octal digits.
 LARGEST_STATED_SIZE = 8**11 - 1
@@ -54,7 +54,7 @@ def headers(members: Members) -> pa.LargeBinaryArray:
     is_short = _fits_one_block(members)
     short = members[np.flatnonzero(is_short)]
     blocks = np.tile(_BLANK, (len(short), 1))
-    letters, start, end = spans_of(short.names)
+    letters, start, end = ranges_of(short.names)
     width = int((end - start).max(initial=0))
     blocks[:, :width][np.arange(width) < (end - start)[:, None]] = letters
     digits = _octal_digits(short.size, 11)
@@ -81,7 +81,7 @@ def packed_sizes(members: Members) -> Ints:
 
 def pack(members: Members, data: Bytes) -> Iterator[memoryview]:
     """The members as they stand in a tar, in pieces to be written one after another."""
-    blocks, start, end = spans_of(headers(members))
+    blocks, start, end = ranges_of(headers(members))
     size, padding = members.size, padded(members.size) - members.size
     if size.sum() >= SMALLEST_UNJOINED * len(members):
         zeros = memoryview(bytes(BLOCK))
@@ -91,11 +91,11 @@ def pack(members: Members, data: Bytes) -> Iterator[memoryview]:
             yield data.data[data_start:data_end]
             yield zeros[:filler]
         return
-    bodies, body_start, _ = spans_of(gather(data, members.offset, size))
+    bodies, body_start, _ = ranges_of(gather(data, members.offset, size))
     joined = np.concatenate([np.zeros(BLOCK, np.uint8), blocks, bodies])
     starts = np.stack([BLOCK + start, BLOCK + len(blocks) + body_start, np.zeros_like(start)], 1)
     sizes = np.stack([end - start, size, padding], 1)
-    yield spans_of(gather(joined, starts.ravel(), sizes.ravel()))[0].data
+    yield ranges_of(gather(joined, starts.ravel(), sizes.ravel()))[0].data
 
 
 def end_of_archive(position: int) -> bytes:
@@ -104,7 +104,7 @@ def end_of_archive(position: int) -> bytes:
 
 
 def _fits_one_block(members: Members) -> Mask:
-    letters, start, end = spans_of(members.names)
+    letters, start, end = ranges_of(members.names)
     beyond_ascii = np.flatnonzero(letters > 127)
     is_ascii = beyond_ascii.searchsorted(start) == beyond_ascii.searchsorted(end)
     fits: Mask = is_ascii & (end - start <= NAME.stop) & (members.size <= LARGEST_STATED_SIZE)

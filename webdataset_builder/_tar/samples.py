@@ -10,9 +10,9 @@ import pyarrow.compute as pc
 
 from .._errors import SchemaError, WebDatasetError
 from .._options import KeyRule
+from .buffers import Ints, Mask, gather, ranges_of
 from .keys import KEY, URL, is_clutter, split_names
 from .members import DIRECTORY, SPECIAL, Members, name_text, names_text
-from .spans import Ints, Mask, gather, spans_of
 
 E = TypeVar("E", bound=WebDatasetError)
 
@@ -73,7 +73,7 @@ def group(members: Members, rule: KeyRule, case_sensitive: bool) -> tuple[Sample
     """Neighbours with one key as a sample, and the names of the members that belong to none."""
     key_size, valid = split_names(members.names, rule)
     valid &= (members.kind != DIRECTORY) & (members.kind != SPECIAL)
-    data, start, end = spans_of(members.names)
+    data, start, end = ranges_of(members.names)
     field_start = np.where(valid, start + key_size + 1, end)
     encoded = gather(data, field_start, end - field_start).dictionary_encode()
     spellings = names_text(encoded.dictionary).to_pylist()
@@ -98,7 +98,7 @@ def group(members: Members, rule: KeyRule, case_sensitive: bool) -> tuple[Sample
 
 
 def regroup(samples: Samples) -> Samples:
-    """Joins the parts of samples that lie apart. Returns `samples` itself if there are none.
+    """Joins the members of a key that lie apart. Returns `samples` itself if there are none.
 
     A key that returns with a field that it already has starts a new sample.
     """
@@ -109,13 +109,13 @@ def regroup(samples: Samples) -> Samples:
     field_sets = samples.field_sets({})
     home = np.arange(len(samples))
     latest: dict[int, int] = {}
-    for part, code in zip(recurring.tolist(), key[recurring].tolist(), strict=True):
+    for sample, code in zip(recurring.tolist(), key[recurring].tolist(), strict=True):
         first = latest.get(code)
-        if first is None or field_sets[first] & field_sets[part]:
-            latest[code] = part
+        if first is None or field_sets[first] & field_sets[sample]:
+            latest[code] = sample
         else:
-            home[part] = first
-            field_sets[first] |= field_sets[part]
+            home[sample] = first
+            field_sets[first] |= field_sets[sample]
     firsts = np.unique(home)
     if len(firsts) == len(samples):
         return samples

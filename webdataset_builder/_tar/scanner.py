@@ -1,4 +1,4 @@
-"""Walks a tar's chain of headers, in windows of any size that the caller supplies.
+"""Walks a tar's chain of headers, in buffers of any size that the caller supplies.
 
 Feed it the bytes from `position` on, as often as it takes, then call `finish`. Damage stops the
 walk and is left in `damage`, so that the members before it are not lost.
@@ -6,14 +6,14 @@ walk and is left in `damage`, so that the members before it are not lost.
 
 import numpy as np
 
-from .._errors import DamagedShardError, ShardError, damaged
+from .._errors import DamagedShardError, HeaderChecksumError, ShardError, damaged
+from .buffers import Bytes
 from .bulk import find_members
 from .header import Incomplete, read_member
 from .members import BLOCK, NO_MEMBERS, Member, Members, padded
-from .spans import Bytes
 
 # Below this, setting up array operations costs more than the plain parser's whole walk.
-SMALLEST_BULK_WINDOW = 48 * BLOCK
+SMALLEST_BULK_FEED = 48 * BLOCK
 RECORD = 20 * BLOCK
 # More zeros than this at the end suggest a file that was allocated and never filled.
 LONGEST_PADDING = (1 << 20) + 2 * BLOCK
@@ -22,26 +22,26 @@ LONGEST_PADDING = (1 << 20) + 2 * BLOCK
 class Scanner:
     def __init__(self, position: int = 0) -> None:
         self.position = position
-        """The offset of the next header. It lies past the window if a member's data does."""
+        """The offset of the next header. It lies past the buffer if a member's data does."""
         self.needed = BLOCK
-        """The least that the next window must hold for the walk to go on."""
+        """The least that the next buffer must hold for the walk to go on."""
         self.damage: ShardError | None = None
         self.odd_gaps: list[int] = []
         """Offsets of zero runs that do not look like the end of a tar."""
         self._zero_bytes = self._tar_start = 0
         self._last = NO_MEMBERS
 
-    def feed(self, window: Bytes) -> Members:
-        """The members whose headers are whole in `window`, which starts at `position`."""
-        base, stop = self.position, self.position + len(window)
-        found = find_members(window, base) if len(window) >= SMALLEST_BULK_WINDOW else NO_MEMBERS
+    def feed(self, buffer: Bytes) -> Members:
+        """The members whose headers are whole in `buffer`, which starts at `position`."""
+        base, stop = self.position, self.position + len(buffer)
+        found = find_members(buffer, base) if len(buffer) >= SMALLEST_BULK_FEED else NO_MEMBERS
         ends = found.end
         run_ends = np.append(np.flatnonzero(ends[:-1] != found.start[1:]) + 1, len(found))
         runs: list[slice] = []
         singles: list[Member] = []
         self.needed = BLOCK
         while self.position + BLOCK <= stop and not self.damage:
-            rest = window[self.position - base :]
+            rest = buffer[self.position - base :]
             first = int(found.start.searchsorted(self.position))
             if not rest[0] and not rest[:BLOCK].any():
                 self._pass_zeros(rest)
@@ -102,7 +102,7 @@ class Scanner:
         try:
             member = read_member(rest.data, self.position)
         except ShardError as error:
-            if error.offset == 0 and "checksum" in error.cause:
+            if error.offset == 0 and isinstance(error, HeaderChecksumError):
                 self.damage = _not_a_tar(rest)
             elif self._zero_bytes:
                 cause = "a stretch of zeros is followed by data that is no header"

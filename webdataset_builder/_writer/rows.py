@@ -17,11 +17,11 @@ from .._columns.encodings import AS_JSON, ENCODINGS
 from .._columns.types import NULL, Schema
 from .._errors import SampleError, SchemaError, WebDatasetError
 from .._media.files import suffix_of
+from .._tar.buffers import ranges_of
 from .._tar.keys import KEY, URL, field_fault, key_fault
 from .._tar.members import Members
 from .._tar.packing import Contents
 from .._tar.samples import MAX_FIELDS, Samples
-from .._tar.spans import spans_of
 from .shards import size_in_tar
 from .spool import Spool
 from .values import OVERHEAD, Intake, ReadFile
@@ -76,7 +76,7 @@ class RowWriter:
     def contents(self, split: str) -> Iterator[Contents]:
         for table in self._spools[split].drain():
             samples, columns = self._samples(table)
-            yield Contents(samples, np.concatenate([spans_of(array)[0] for array in columns]))
+            yield Contents(samples, np.concatenate([ranges_of(array)[0] for array in columns]))
 
     def _column(self, name: Any) -> Column:
         if name not in self._columns:
@@ -173,7 +173,7 @@ def _side_by_side(
     keys: pa.LargeBinaryArray, fields: list[str], arrays: list[pa.LargeBinaryArray]
 ) -> Samples:
     """A sample for each key, with a member for each array that is not null in its row."""
-    spans = list(map(spans_of, arrays))
+    spans = list(map(ranges_of, arrays))
     bases = np.cumsum([0, *(len(data) for data, _, _ in spans[:-1])])
     starts = np.stack([start for _, start, _ in spans], 1)
     ends = np.stack([end for _, _, end in spans], 1)

@@ -15,11 +15,11 @@ from pathlib import Path
 import numpy as np
 
 from .._errors import ShardError
+from .._tar.buffers import runs_of
 from .._tar.index_formats import dali_first_line, dali_lines
 from .._tar.members import padded
 from .._tar.packing import Contents, end_of_archive, pack, packed_sizes
 from .._tar.samples import Samples
-from .._tar.spans import runs_of
 
 WRITE_BUFFER = 1 << 20
 

@@ -14,10 +14,10 @@ import numpy as np
 import pyarrow as pa
 
 from .._order.random import draws
+from .._tar.buffers import gather, ranges_of
 from .._tar.members import Members
 from .._tar.packing import Contents
 from .._tar.samples import Samples
-from .._tar.spans import gather, spans_of
 from .spool import Spool
 
 MEMORY = 32 << 20
@@ -81,7 +81,7 @@ def _as_tables(contents: Iterable[Contents], seed: int) -> Iterator[pa.Table]:
 def _as_contents(table: pa.Table) -> Contents:
     keys, lists = (table[name].chunk(0) for name in ("key", "members"))
     names, fields, bodies = lists.flatten().flatten()
-    data, start, end = spans_of(bodies)
+    data, start, end = ranges_of(bodies)
     members = Members.of_files(names, start, end - start)
     fields = fields.dictionary_encode()
     field, bounds = fields.indices.to_numpy(), lists.offsets.to_numpy()

@@ -18,7 +18,7 @@ from .._columns.codecs import DEEPEST_VALUE
 from .._columns.column import media_kind
 from .._columns.types import NULL, Array, Media, MediaFile, Type
 from .._media.files import SIGNATURES, image_file, sound_file, suffix_of
-from .._reader.references import SCHEME
+from .._shards.references import SCHEME
 
 ReadFile = Callable[[str], bytes]
 

@@ -1,16 +1,14 @@
 """Holds a stored index to its shard's headers: range by range as it is read, or as a whole."""
 
-from collections.abc import Callable
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from .._tar.buffers import Bytes, Ints
 from .._tar.index_formats import Listing
 from .._tar.members import Members
 from .._tar.samples import Samples, group
 from .._tar.scanner import Scanner
-from .._tar.spans import Bytes, Ints
 from .index import Index
 from .scan import walk
 
@@ -19,19 +17,20 @@ class IndexMismatch(Exception):
     """The headers that were read do not bear the index out. Only a whole scan can tell why."""
 
 
-def headers_in(
-    read: Callable[[int, int], Bytes], start: int, stop: int, is_end: bool
-) -> tuple[Members, list[int]]:
-    """The members, and the odd gaps, of a range that should open with a header."""
+def headers_in(data: Bytes, start: int, is_end: bool) -> tuple[Members, list[int]]:
+    """The members, and the odd gaps, of bytes that lie at `start` and should open with a header."""
     scanner = Scanner(start)
-    found = walk(scanner, read, stop, is_end)
+    found = walk(scanner, lambda a, b: data[a - start : b - start], start + len(data), is_end)
     if scanner.damage:
         raise IndexMismatch
     return found, scanner.odd_gaps
 
 
 def check_listed(index: Index, rows: Ints, found: Members) -> Members:
-    """`found` must be `rows` of `by_offset`, and members of no sample. Gives the latter."""
+    """Checks that `found` holds these `rows` of `index.by_offset`, and gives its other members.
+
+    The others must belong to no sample, or else the index omits something.
+    """
     listed = index.by_offset[rows]
     match = found.offset.searchsorted(listed.offset)
     if (match == len(found)).any():
@@ -51,7 +50,7 @@ def check_listed(index: Index, rows: Ints, found: Members) -> Members:
 
 
 def with_names(index: Index, samples: Samples, found: Members) -> Samples:
-    """Samples of an index without names, as far as their members were `found`."""
+    """Gives samples from an index without names the real names that were `found` in headers."""
     rows = np.flatnonzero(np.isin(samples.members.offset, found.offset))
     named, _ = grouped(index, found[found.offset.searchsorted(samples.members.offset[rows])])
     if not np.array_equal(named.owner, samples.owner[rows]):

@@ -1,21 +1,20 @@
-"""A shard as one pass over its tar's bytes, whatever its compression, and a window onto them."""
+"""A shard as one pass over its tar's bytes, whatever its compression, and a buffer of them."""
 
 from collections.abc import Callable, Iterator
 from itertools import chain
 
 import numpy as np
 
-from .._errors import DamagedShardError, ShardError
+from .._errors import DamagedShardError, ShardError, TransferError
 from .._options import KeyRule
 from .._storage.compression import compression_of, decompress
-from .._storage.remote import RemoteFile
 from .._storage.source import Pieces, Source
 from .._storage.zip import zip_as_tar
+from .._tar.buffers import Bytes, Ints, gather, ranges_of
 from .._tar.header import checked_size
 from .._tar.keys import split_name
 from .._tar.members import BLOCK
 from .._tar.scanner import Scanner
-from .._tar.spans import Bytes, Ints, gather, spans_of
 
 # Past this, a new request is quicker than reading on.
 SHORTEST_JUMP = 32 << 20
@@ -54,14 +53,26 @@ class TarStream:
             self.damage = error
         return b""
 
+    def judge(self, scanner: Scanner) -> None:
+        """Corrects what the scanner makes of the tar's end, by what is known of the stream's."""
+        # Damage to the compression explains any damage to the tar inside it.
+        scanner.damage = damage = self.damage or scanner.damage
+        # Damage can be skipped, so what may be the network's doing must not pass for it.
+        if damage and self._open.has_unproven_end:
+            scanner.damage = TransferError(
+                f"{damage.cause}; the host states no length, so the connection may have dropped "
+                "there",
+                "Serve the shard with a Content-Length, or check a local copy of it",
+                offset=damage.offset,
+            )
+
     def close(self) -> None:
         self._open.close()
 
     def _can_jump_to(self, offset: int) -> bool:
-        source = self._source
-        if self.is_compressed or (isinstance(source, RemoteFile) and source.ignores_ranges):
+        if self.is_compressed or self._source.ignores_ranges:
             return False
-        return offset <= (source.stat().size or 0)
+        return offset <= (self._source.stat().size or 0)
 
     def _raw(self) -> Iterator[bytes]:
         for piece in self._open:
@@ -83,8 +94,8 @@ class TarStream:
             yield from chain([head], raw)
 
 
-class Window:
-    """The latest bytes of a stream: `data[i]` is byte `base + i`, after any that were kept."""
+class TarBuffer:
+    """The latest bytes of a stream. Past those that `keep` saved, `data[i]` is byte `base + i`."""
 
     def __init__(self, stream: TarStream) -> None:
         self.base = stream.position
@@ -106,7 +117,8 @@ class Window:
             self.has_ended = not piece
             filled = self._filled + len(piece)
             if filled > len(self._buffer):
-                # A header's word alone reserves little. Spare pages cost nothing until written.
+                # `stop` comes from a size in a header, which may be false, so the room grows only
+                # with the bytes that really arrive. Spare room costs nothing until it is written.
                 expected = min(stop - self.base, max(TRUSTED_SIZE, 3 * filled))
                 grown = np.empty(max(filled, expected) * 5 // 4 + (1 << 20), np.uint8)
                 grown[: self._filled] = self.data
@@ -115,13 +127,13 @@ class Window:
             self._filled = filled
 
     def keep(self, at: Ints, sizes: Ints, offset: int) -> Ints:
-        """Lets go of all but some spans and what lies from `offset` on. Gives their new places."""
-        kept = spans_of(gather(self.data, at, sizes))[0]
+        """Lets go of all but some ranges and what lies from `offset` on. Gives their new places."""
+        kept = ranges_of(gather(self.data, at, sizes))[0]
         self._buffer = np.concatenate([kept, self.rest(offset)])
         self._filled, self.base = len(self._buffer), offset - len(kept)
         return np.append(0, sizes.cumsum())[:-1]
 
     def finish(self, scanner: Scanner) -> None:
-        """Once the stream has ended. Damage to the compression explains any to the tar."""
+        """Tells the scanner that the stream has ended."""
         scanner.finish(self._stream.position, self.rest(scanner.position))
-        scanner.damage = self._stream.damage or scanner.damage
+        self._stream.judge(scanner)

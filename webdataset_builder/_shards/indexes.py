@@ -1,17 +1,14 @@
 """Gets a shard's index: from its sidecar, from the cache, or by scanning it."""
 
 import hashlib
-from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
-from filelock import FileLock
-
 from .._errors import AccessError, MissingShardError, ShardError, logger, public_url
 from .._options import Options
-from .._storage.atomic import write_atomically
+from .._storage.atomic import turn_at, write_atomically
 from .._storage.source import Source
 from .._storage.storage import Storage
 from .._tar.index_formats import (
@@ -24,8 +21,8 @@ from .._tar.index_formats import (
 )
 from .index import Index, Stored, stale
 from .index_checks import agrees
-from .part import Shard
-from .scan import is_compressed, is_plain_local_tar, scan, scan_plain
+from .scan import can_hop_through, is_compressed, scan, scan_plain
+from .shard import Shard
 
 MOST_HELD, MOST_HELD_MEMBERS = 64, 500_000
 
@@ -33,10 +30,12 @@ MOST_HELD, MOST_HELD_MEMBERS = 64, 500_000
 class Indexes:
     def __init__(self, storage: Storage, options: Options, cache_dir: str) -> None:
         self._storage, self._options, self._cache_dir = storage, options, cache_dir
-        # Lanes share a shard's index while they live, and the first pass takes over inference's.
+        # An index that one lane holds serves all lanes. The latest is held here, so that the
+        # first pass need not scan again the shard that inference has scanned.
         self._live: WeakValueDictionary[object, Index] = WeakValueDictionary()
         self._latest: Index | None = None
-        # Planning scans shards just before they are read. A fresh index needs no second look.
+        # Counting scans shards just before they are read. Holding those indexes saves checking
+        # them against the headers, as one that is read back from the cache must be.
         self._planned: list[Index] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -44,14 +43,14 @@ class Indexes:
 
     def get(self, shard: Shard, source: Source) -> Index | None:
         """None for a shard that has no index and is not worth a scan of its own."""
-        key = shard.url, shard.sidecar, shard.keeps_index, source.is_local and source.stat()
+        key = shard.url, shard.sidecar, shard.keeps_index, source.seeks_freely and source.stat()
         index = self._live.get(key) or self.from_sidecar(shard)
         if index is None and shard.keeps_index:
             index = self._kept(source)
             held = sum(len(each.listing.members) for each in (*self._planned, index))
             if not index.stored and held <= MOST_HELD_MEMBERS and len(self._planned) < MOST_HELD:
                 self._planned.append(index)
-        elif index is None and is_plain_local_tar(source):
+        elif index is None and can_hop_through(source):
             listing, scanner = scan_plain(source)
             index = Index(listing, self._options, scanner)
         if self._options.media == "reference" and (not index or index.listing.compressed):
@@ -103,10 +102,7 @@ class Indexes:
         if index := self.from_cache(source):
             return index
         path = self.kept_path(source)
-        with ExitStack() as stack:
-            # The lock only saves work: of several ranks, one scans and the others wait for it.
-            with suppress(OSError, NotImplementedError):
-                stack.enter_context(FileLock(path.with_suffix(".lock")))
+        with turn_at(path):
             if self._options.media == "reference" and is_compressed(source):
                 raise _no_places()
             return self.from_cache(source) or _rescan_and_keep(self._options, path, source)
@@ -131,7 +127,7 @@ def _rescan_and_keep(options: Options, path: Path, source: Source) -> Index:
 
 
 def _rescan_and_judge(options: Options, sidecar: str, listing: Listing, source: Source) -> Index:
-    """A sidecar is not to blame for a shard's damage, nor for what its format cannot say."""
+    """Raises if the sidecar is wrong, but not if the shard is damaged or only has links."""
     if is_compressed(source):
         if options.media == "reference":
             raise _no_places()

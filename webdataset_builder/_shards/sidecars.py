@@ -13,11 +13,11 @@ from urllib.parse import unquote
 from .._errors import AccessError, MissingShardError, TransferError, public_url
 from .._storage.access import protocol_of
 from .._storage.patterns import find_files
-from .._storage.storage import Storage, is_local
+from .._storage.storage import Storage, has_neighbours, path_of
 from .._tar.count_files import COUNT_FILES, read_count_file
 from .._tar.index_formats import is_dali_index
 from .._threads import PARALLEL_REQUESTS, ordered_map
-from .part import Shard
+from .shard import Shard
 
 LARGEST_COUNT_FILE = 64 << 20
 # Each probe is a request, so a host that cannot list is not asked for timm's rarer `info.json`.
@@ -59,7 +59,7 @@ def sidecar_name(shard_name: str) -> str:
 
 def stated_total(storage: Storage, urls: Sequence[str]) -> int | None:
     """open_clip's `__len__` counts a whole folder, so it holds only if all of that is read."""
-    folder = posixpath.dirname(urls[0]) if urls and is_local(urls[0]) else None
+    folder = posixpath.dirname(urls[0]) if urls and path_of(urls[0]) else None
     text = _read_if_there(storage, f"{folder}/__len__").strip() if folder else b""
     if not (folder and text.isdigit()):
         return None
@@ -100,9 +100,7 @@ def _base_name(url: str) -> str:
 
 
 def _look_in(storage: Storage, urls: list[str]) -> list[Shard]:
-    if not is_local(urls[0]) and (
-        "?" in urls[0] or "::" in urls[0]
-    ):  # A signature opens one file only.
+    if not has_neighbours(urls[0]):
         return list(map(Shard, urls))
     folder = posixpath.dirname(urls[0])
     names = storage.names_in(folder)

@@ -20,12 +20,11 @@ from fsspec import AbstractFileSystem
 from .._errors import SampleError, ShardError, public_url
 from .._options import LARGEST_MEMBER
 from .._storage.access import Access
-from .._storage.local import LocalFile
-from .._storage.source import Source, SpanFile
-from .._storage.storage import Storage, is_local
+from .._storage.source import RangeFile, Source
+from .._storage.storage import Storage
+from .._tar.buffers import Bytes
 from .._tar.header import checked_size, header_name
 from .._tar.members import BLOCK, Members, names_text
-from .._tar.spans import Bytes
 from .._threads import PARALLEL_REQUESTS, ordered_map
 
 SCHEME = "wdsref://"
@@ -93,11 +92,9 @@ class Reference(NamedTuple):
     def open(self) -> IO[bytes]:
         source = self._shard_file()
         self._checked(source, 0)
-        return io.BufferedReader(SpanFile(source.read, self.offset, self.size), FILE_BUFFER)
+        return io.BufferedReader(RangeFile(source.read, self.offset, self.size), FILE_BUFFER)
 
     def _shard_file(self) -> Source:
-        if is_local(self.shard):
-            return LocalFile(self.shard, use_mmap=False)
         url, access = grants.get(self.shard, (self.shard, _ANONYMOUS))
         return _storage(access, self.stamp).source(url)
 
@@ -146,7 +143,7 @@ _ANONYMOUS = Access()
 @lru_cache(maxsize=4096)
 def _storage(access: Access, stamp: str) -> Storage:
     """One for each version of a shard, since a `Storage` holds a file to what it first saw."""
-    return Storage(access)
+    return Storage(access, use_mmap=False)
 
 
 def _stamp(source: Source) -> str:

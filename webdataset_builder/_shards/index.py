@@ -1,6 +1,6 @@
 """A shard's samples, known before their bytes are read."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple
 
@@ -10,11 +10,11 @@ from .._columns.selection import Selection
 from .._errors import ShardError, public_url
 from .._options import Options
 from .._storage.source import Source
+from .._tar.buffers import Ints
 from .._tar.index_formats import REINDEX, Listing
 from .._tar.members import BLOCK, Members
 from .._tar.samples import Samples, group, regroup
 from .._tar.scanner import Scanner
-from .._tar.spans import Ints
 
 
 class Stored(NamedTuple):
@@ -26,22 +26,22 @@ class Stored(NamedTuple):
 
 
 class Index:
-    def __init__(self, listing: Listing, options: Options, origin: Scanner | Stored) -> None:
-        """A scanner made the listing just now. A stored one is checked as its shard is read."""
+    def __init__(self, listing: Listing, options: Options, maker: Scanner | Stored) -> None:
+        """A listing that was scanned just now is trusted. A stored one is checked as it is used."""
         self.listing, self.options = listing, options
-        self.stored = origin if isinstance(origin, Stored) else None
-        self.damage = origin.damage if isinstance(origin, Scanner) else None
-        self.odd_gaps = origin.odd_gaps if isinstance(origin, Scanner) else []
+        self.stored = maker if isinstance(maker, Stored) else None
+        self.damage = maker.damage if isinstance(maker, Scanner) else None
+        self.odd_gaps = maker.odd_gaps if isinstance(maker, Scanner) else []
         self.corrected: Index | None = None
-        """What has taken the place of a stored index."""
+        """The scan that replaced this stored index, once the headers proved it wrong."""
         neighbours, self.left_out = group(listing.members, options.key_rule, options.case_sensitive)
         self.samples = regroup(neighbours)
         self.is_in_order = bool((np.diff(self.samples.members.offset) > 0).all())
         if self.damage and len(neighbours):
             self.samples = _whole(self.samples, neighbours)
 
-    def complete(self, selection: Selection, required: Collection[str]) -> Samples:
-        return self.samples.where(selection.complete(self.samples, required))
+    def kept(self, selection: Selection) -> Samples:
+        return self.samples.where(selection.kept(self.samples))
 
     def offsets(self, samples: Samples) -> Ints:
         """Where each sample lies, or would if the shard were in order."""
@@ -66,7 +66,11 @@ def stale(url: str, why: str = "the shard's headers disagree") -> ShardError:
 
 
 def _whole(samples: Samples, neighbours: Samples) -> Samples:
-    """Of a damaged shard, the samples that the lost rest cannot have belonged to."""
+    """The samples of a damaged shard that are sure to have all their members.
+
+    In a sorted shard, only the last one can have lost members to the damage. In an unsorted shard
+    any can, so only those are kept that have as many members as the fullest.
+    """
     if samples is neighbours:
         return samples[:-1]
     unfinished = np.isin(samples.members.start, neighbours[-1:].members.start)

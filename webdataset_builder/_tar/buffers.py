@@ -1,4 +1,4 @@
-"""Many spans of one buffer as one Arrow array, without a Python loop."""
+"""Many ranges of one buffer as one Arrow array, without a Python loop."""
 
 from itertools import pairwise
 from typing import Any, TypeAlias
@@ -17,12 +17,12 @@ def gather(data: Bytes, starts: Ints, sizes: Ints) -> pa.LargeBinaryArray:
     count = len(starts)
     if not count:
         return pa.array([], pa.large_binary())
-    # The spans are the odd entries of this array; `take` never looks at the others.
+    # The ranges are the odd entries of this array; `take` never looks at the others.
     offsets = np.empty(2 * count + 2, np.int64)
     offsets[1:-1:2] = starts
     offsets[2:-1:2] = starts + sizes
     if offsets[1:-1].min() < 0 or offsets[1:-1].max() > len(data):
-        raise IndexError("a span lies outside the buffer")
+        raise IndexError("a range lies outside the buffer")
     # `take` sizes its output from the outermost offsets, as if all entries were equally long.
     offsets[0], offsets[-1] = 0, min(len(data), int(sizes.sum()) * (2 * count + 1) // count + count)
     buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
@@ -30,7 +30,7 @@ def gather(data: Bytes, starts: Ints, sizes: Ints) -> pa.LargeBinaryArray:
     return entries.take(np.arange(1, 2 * count, 2))
 
 
-def spans_of(array: pa.LargeBinaryArray) -> tuple[Bytes, Ints, Ints]:
+def ranges_of(array: pa.LargeBinaryArray) -> tuple[Bytes, Ints, Ints]:
     """The inverse of `gather`: an array's buffer, and where each value starts and ends in it."""
     _, offsets, data = array.buffers()
     bounds = np.frombuffer(offsets, np.int64, len(array) + 1, 8 * array.offset)

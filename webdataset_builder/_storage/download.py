@@ -6,8 +6,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from .._storage.atomic import write_atomically
-from .._storage.source import Source
+from .atomic import write_atomically
+from .source import Source
 
 
 def download(source: Source, path: Path, force: bool, abandoned: threading.Event) -> None:

@@ -1,0 +1,51 @@
+"""A batch: the rows made of a part, and where reading stands after any number of them."""
+
+from collections.abc import Callable, Iterator
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from .._columns.table import Conversion
+from .._shards.shard import Position
+from .._tar.buffers import Ints
+from .part import Part
+from .report import Report
+
+# The reader's batches resume at a `Position`, and those of a stream at a `Checkpoint`.
+Resume = TypeVar("Resume")
+
+
+class Batch(NamedTuple, Generic[Resume]):
+    table: pa.Table
+    """Never empty."""
+    numbers: Ints
+    """Each row's number in its shard, or in its shuffle window. Skipped samples leave gaps."""
+    after: Callable[[int], Resume]
+    """Where to resume once so many of the rows have been handed out."""
+
+
+def settle(part: Part, conversion: Conversion, report: Report) -> Iterator[Batch[Position]]:
+    """Applies `on_error` and `on_unknown_field`. The rows before a problem precede its error."""
+    options = report.options
+    table, problems = conversion.table, sorted(conversion.problems.items())
+    stop, fatal = len(table), None
+    if problems and options.on_error == "raise":
+        stop, fatal = problems[0]
+    for name, (sample, error) in conversion.unknown.items():
+        if sample < stop and options.on_unknown_field == "raise":
+            stop, fatal = sample, error
+        elif sample < stop:
+            report.unknown_field(name, part.blame(error, sample))
+    bad = [sample for sample, _ in problems if sample < stop]
+    for sample in bad:
+        report.bad_sample(part.blame(conversion.problems[sample], sample))
+    good = np.delete(np.arange(stop), bad)
+
+    def after(rows: int) -> Position:
+        return part.position(int(good[rows]) if rows < len(good) else stop)
+
+    if len(good):
+        yield Batch(table.take(good) if bad else table.slice(0, stop), part.first + good, after)
+    if fatal:
+        raise part.blame(fatal, stop)

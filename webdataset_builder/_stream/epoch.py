@@ -1,0 +1,114 @@
+"""One worker's batches of one epoch."""
+
+from collections.abc import Callable, Generator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from functools import partial
+
+from .._columns.types import Schema
+from .._errors import WebDatasetError, logger, naming, public_url
+from .._order.plan import FEWEST_WHOLE_SHARDS, Span
+from .._reader.batch import Batch
+from .._reader.reader import Reader
+from .._reader.report import Report
+from .._shards.copies import plain_copy
+from .._shards.scan import is_compressed
+from .._shards.shard import Position, Shard
+from .._threads import one_ahead
+from .checkpoint import Checkpoint
+from .share import Share
+from .shuffle import shuffled_batches
+
+
+@dataclass(frozen=True)
+class Epoch:
+    reader: Reader
+    shards: Sequence[Shard]
+    schema: Schema
+    share: Share
+
+    def batches(
+        self, start: Checkpoint, everything: Callable[[], Share] | None
+    ) -> Generator[Batch[Checkpoint], None, int]:
+        """Lap 0 reads the share. Given `everything`, rows that were skipped are made up for.
+
+        Lap 1 then repeats rows of the share, and if too few are readable, later laps draw on
+        `everything`. Returns the number of rows in the epoch.
+        """
+        due, rows = self.share.size if everything else 0, start.rows
+        with ExitStack() as stack:
+            epoch = replace(self, shards=self._with_copies(stack))
+            while self.share.spans and (start.lap == 0 or rows < due):
+                share = everything() if everything and start.lap > 1 else self.share
+                report = Report(self.reader.options)
+                report.is_muted = start.lap > 0
+                with closing(report), closing(epoch._lap(share, start, report)) as batches:
+                    for table, numbers, after in batches:
+                        count = min(len(table), due - rows) if start.lap else len(table)
+                        counted = partial(self._counted, after, rows)
+                        yield Batch(table.slice(0, count), numbers[:count], counted)
+                        del table
+                        rows += count
+                        if start.lap and rows == due:
+                            return rows
+                if start.lap > 1 and rows == start.rows and not start.positions:
+                    break  # No shard has a readable row.
+                start = Checkpoint(start.repeats, start.dealt, start.lap + 1, rows)
+        return rows
+
+    def _counted(self, after: Callable[[int], Checkpoint], before: int, rows: int) -> Checkpoint:
+        checkpoint = after(rows)
+        return checkpoint._replace(rows=before + rows, left=self.share.left(checkpoint))
+
+    def _lap(
+        self, share: Share, start: Checkpoint, report: Report
+    ) -> Generator[Batch[Checkpoint], None, None]:
+        if not share.windows:
+            return self._in_order(share.spans, start, report)
+        reader = replace(self.reader.divided(len(share.windows.lanes)), has_threads=False)
+
+        def open_lane(
+            spans: Sequence[Span], at: Position
+        ) -> Generator[Batch[Position], None, None]:
+            return reader.batches(self.shards, spans, self.schema, report, at)
+
+        batches = shuffled_batches(share.windows, start, open_lane, reader.options._sizes.step)
+        # Leaving a loop waits for the thread, which must therefore never wait for the network.
+        is_free = all(reader.storage.free_size(self.shards[s.shard].url) for s in share.spans[:1])
+        return one_ahead(batches) if is_free and self.reader.threads > 1 else batches
+
+    def _in_order(
+        self, spans: Sequence[Span], start: Checkpoint, report: Report
+    ) -> Generator[Batch[Checkpoint], None, None]:
+        def checkpoint(after: Callable[[int], Position], rows: int) -> Checkpoint:
+            return start._replace(positions=[after(rows)])
+
+        batches = self.reader.batches(self.shards, spans, self.schema, report, *start.positions)
+        with closing(batches):
+            for table, numbers, after in batches:
+                yield Batch(table, numbers, partial(checkpoint, after))
+
+    def _with_copies(self, stack: ExitStack) -> list[Shard]:
+        """Each span of a compressed shard would decompress all that lies before it.
+
+        Where a shard has many spans, here or in other workers, it is decompressed once instead.
+        """
+        reader, shards = self.reader, list(self.shards)
+        are_cut_up = reader.options.shuffle and len(shards) < FEWEST_WHOLE_SHARDS
+        for number in sorted({span.shard for span in self.share.spans if span.start}):
+            shard = shards[number]
+            if not (are_cut_up or (shard.count or 0) > 2 * self.share.size > 0):
+                continue
+            source = reader.storage.source(shard.url)
+            try:
+                with naming(shard.url):
+                    index = reader.indexes.get(shard, source)
+                    if index.listing.compressed if index else is_compressed(source):
+                        note = reader.indexes.kept_path(source).with_suffix(".copy")
+                        copy = stack.enter_context(plain_copy(source, reader.options, note))
+                        shards[number] = replace(shard, copy=copy)
+            except WebDatasetError:
+                raise
+            except OSError as error:
+                logger.warning("Cannot keep a copy of %r: %s", public_url(shard.url), error)
+        return shards

@@ -1,0 +1,112 @@
+"""Deals anew what the workers of an earlier run had not handed out, for any number of workers.
+
+What each of them left is laid end to end, and divided as the shards of an epoch are. A worker
+lists the samples only of those few earlier workers that its own share draws on.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from .._options import Options
+from .._order.plan import Division, Order, Span
+from .._order.stretches import Stretches, joined, length, portion, stretch
+from .._shards.shard import Shard
+from .checkpoint import Checkpoint, Dealt, packed
+from .share import Share, order_of
+
+
+class Worker(NamedTuple):
+    """One of the earlier run."""
+
+    division: Division
+    checkpoint: Checkpoint
+    listed: Sequence[int] | None = None
+    """Its shards, if its stream was not planned."""
+
+
+class EarlierRun:
+    def __init__(
+        self, workers: Sequence[Worker], epoch: int, shards: Sequence[Shard], options: Options
+    ) -> None:
+        self.epoch = epoch
+        self._workers = sorted(workers, key=lambda worker: worker.division.path)
+        self._shards, self._options = shards, options
+        self._counts = np.array([shard.count for shard in shards], np.int64)
+        # The workers of an endless stream need not be in the same epoch.
+        reached = [n for w in workers for n in (w.checkpoint.repeats, *w.checkpoint.dealt)]
+        self._orders = {
+            repeats: order_of(self._counts, options, epoch + repeats)
+            for repeats in range(min(reached), max(reached) + 1)
+        }
+        self._rests = {
+            repeats: Order(np.array([self._left(worker, repeats) for worker in self._workers]))
+            for repeats in self._orders
+        }
+
+    def size(self, division: Division) -> int:
+        """The number of rows that a worker has left in the epoch."""
+        return length(stretch(*division.bounds(self._rests[min(self._rests)].total)))
+
+    def start(self, division: Division) -> Checkpoint:
+        dealt = {repeats: self._dealt(division, repeats) for repeats in self._orders}
+        return Checkpoint(min(dealt), dealt)
+
+    def _dealt(self, division: Division, repeats: int) -> Dealt:
+        rests, order = self._rests[repeats], self._orders[repeats]
+        landmarks: list[Sequence[int]] = []
+
+        def drawn(places: Stretches) -> Stretches:
+            portions = []
+            for number, start, stop, place, _ in rests.spans(places):
+                worker = self._workers[number]
+                share, checkpoint = self._share(worker, repeats)
+                own = portion(share.rest(checkpoint), start, stop or 0, self._options.shuffle)
+                portions.append(own + order.total * (place >= rests.total))
+                landmarks.extend(share.landmarks(checkpoint))
+                if dealt := worker.checkpoint.dealt.get(repeats):
+                    landmarks.extend(dealt.landmarks)
+            return joined(*portions)
+
+        stretches = drawn(stretch(*division.bounds(rests.total)))
+        dropped = drawn(division.dropped(rests.total))
+        dealt = Dealt(packed(stretches), packed(dropped), [])
+        spans = Share.planned(order, self.epoch + repeats, division, self._options, dealt).spans
+        return dealt._replace(landmarks=self._useful(landmarks, spans))
+
+    def _useful(self, landmarks: list[Sequence[int]], spans: Sequence[Span]) -> list[list[int]]:
+        """For each span that starts within a shard that has no index, the last one before it."""
+        by_shard: dict[int, list[Sequence[int]]] = {}
+        for landmark in sorted(landmarks, key=lambda landmark: landmark[1]):
+            by_shard.setdefault(landmark[0], []).append(landmark)
+        useful = {}
+        for span in spans:
+            before = [mark for mark in by_shard.get(span.shard, ()) if mark[1] <= span.start]
+            if before and not self._shards[span.shard].has_index:
+                useful[span.shard, before[-1][1]] = list(before[-1])
+        return list(useful.values())
+
+    def _left(self, worker: Worker, repeats: int) -> int:
+        checkpoint = worker.checkpoint
+        if repeats < checkpoint.repeats:
+            return 0
+        if repeats == checkpoint.repeats and checkpoint.left is not None:
+            return checkpoint.left
+        share, checkpoint = self._share(worker, repeats)
+        return length(share.rest(checkpoint))
+
+    def _share(self, worker: Worker, repeats: int) -> tuple[Share, Checkpoint]:
+        order, dealt = self._orders[repeats], worker.checkpoint.dealt.get(repeats)
+        checkpoint = worker.checkpoint if repeats == worker.checkpoint.repeats else Checkpoint()
+        if dealt or worker.listed is None:
+            epoch = self.epoch + repeats
+            return Share.planned(order, epoch, worker.division, self._options, dealt), checkpoint
+        spans = [Span(n, 0, int(self._counts[n]), self._firsts[n]) for n in worker.listed]
+        return Share(spans, order.total), checkpoint
+
+    @cached_property
+    def _firsts(self) -> list[int]:
+        firsts: list[int] = (self._counts.cumsum() - self._counts).tolist()
+        return firsts

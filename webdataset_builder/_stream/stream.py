@@ -1,0 +1,192 @@
+"""A split as a stream of batches that can be divided, reordered and resumed."""
+
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from .._columns.types import Schema
+from .._order.plan import FEWEST_WHOLE_SHARDS, Division, Span
+from .._reader.batch import Batch
+from .._reader.inference import whole
+from .._reader.reader import Reader
+from .._shards.shard import Position, Shard
+from .checkpoint import STATE_VERSION, Checkpoint, checkpoint_in
+from .counts import counted, split_spans
+from .epoch import Epoch
+from .identity import Identity, division_digest, plain, require_equal
+from .resume import EarlierRun
+from .saved_states import SavedWorker, cuts_text, own_workers
+from .share import Share, order_of
+
+
+@dataclass(frozen=True)
+class Stream:
+    """A planned stream takes its order from the shards' counts. Any other reads `listed`."""
+
+    reader: Reader
+    shards: Sequence[Shard]
+    schema: Schema
+    identity: Identity
+    division: Division
+    listed: Sequence[Span] = ()
+    epoch: int = 0
+    earlier: EarlierRun | None = None
+    """The run that `resume` takes up."""
+
+    @staticmethod
+    def of(
+        reader: Reader,
+        shards: Sequence[Shard],
+        schema: Schema,
+        saved: Sequence[Sequence[SavedWorker]] = (),
+    ) -> "Stream":
+        """`saved` has the workers of each process of an earlier run."""
+        reader, options = reader.requiring(schema), reader.options
+        are_counted = options.is_planned or bool(saved)
+        shards = counted(reader, shards) if are_counted else shards
+        if options.shuffle and len(shards) < FEWEST_WHOLE_SHARDS:
+            # One scan costs less than reading from the shard's start for each of its spans.
+            shards = [replace(shard, keeps_index=True) for shard in shards]
+        identity, earlier = Identity(reader, shards, are_counted), None
+        if saved:
+            workers, epoch = own_workers(saved, identity, len(shards), options.repeat)
+            earlier = EarlierRun(workers, epoch, shards, options)
+        division = Division(plain(options.rank), plain(options.world_size), options.remainder)
+        listed = () if options.is_planned else whole(shards)
+        return Stream(reader, shards, schema, identity, division, listed, earlier=earlier)
+
+    # Sizes
+
+    @property
+    def total(self) -> int | None:
+        """The samples of the whole split, if planning has counted them."""
+        is_planned = self.reader.options.is_planned
+        return sum(shard.count or 0 for shard in self.shards) if is_planned else None
+
+    @property
+    def row_count(self) -> int | None:
+        """The rows of this share in this epoch, if that is known."""
+        if (total := self.total) is None or self.reader.options.repeat:
+            return None
+        if self.earlier and self.earlier.epoch == self.epoch:
+            return self.earlier.size(self.division)
+        first, last = self.division.bounds(total)
+        return last - first
+
+    @property
+    def share_count(self) -> int:
+        """Into how many shares it can be divided."""
+        return self.division.share_count if self.reader.options.is_planned else len(self.listed)
+
+    @property
+    def refills(self) -> bool:
+        """Ranks wait for each other, so rows that are skipped are made up for by repeating some."""
+        return self.division.world_size > 1 and self.division.remainder != "keep"
+
+    # Other streams
+
+    def share(self, index: int, count: int, members: Sequence[int]) -> "Stream":
+        """One of `count` shares. Unless the stream is planned, `members` picks its spans."""
+        cut = index, max(1, min(count, self.share_count))
+        return replace(
+            self,
+            reader=self.reader.divided(count),
+            division=self.division._replace(cuts=(*self.division.cuts, cut)),
+            listed=[self.listed[member] for member in members] if self.listed else (),
+        )
+
+    def resharded(self) -> "Stream":
+        size = self.reader.options._sizes.resharded_span
+        shards, sized = split_spans(self.reader, self.shards, self.listed, size)
+        return replace(self, shards=shards, listed=[span for span, _ in sized])
+
+    # States
+
+    @cached_property
+    def start(self) -> Checkpoint:
+        if self.earlier and self.earlier.epoch == self.epoch:
+            return self.earlier.start(self.division)
+        return Checkpoint()
+
+    def state(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        """Plain JSON: the checkpoint, and all that decides which rows follow it."""
+        return {
+            "version": STATE_VERSION,
+            **self.identity.fields,
+            **self._layout,
+            "cuts": cuts_text(self.division.cuts),
+            "checkpoint": checkpoint.as_json(),
+        }
+
+    def checkpoint(self, state: Mapping[str, Any]) -> Checkpoint:
+        """The inverse of `state`. Raises if the state is not this stream's."""
+        checkpoint, layout = checkpoint_in(state), dict(self._layout)
+        if state["version"] == 1 and not self.reader.options.shuffle:
+            del layout["epoch"]  # Version 1 left it at 0.
+        (self._counted if checkpoint.dealt else self).identity.check(state)
+        require_equal(state, layout)
+        return checkpoint
+
+    @cached_property
+    def _layout(self) -> dict[str, Any]:
+        rank, world_size, remainder, cuts = self.division
+        options = self.reader.options
+        return {
+            "rank": rank,
+            "world_size": world_size,
+            "remainder": remainder,
+            "repeat": options.repeat,
+            "epoch": self.epoch,
+            "division": division_digest(self.listed, cuts if options.is_planned else ()),
+        }
+
+    # Rows
+
+    def batches(self, start: Checkpoint) -> Generator[Batch[Checkpoint], None, None]:
+        skip = start.skip
+        with closing(self._epochs(start._replace(skip=0))) as batches:
+            for batch in batches:
+                if skip < len(batch.table):
+                    yield _without_first(batch, skip) if skip else batch
+                skip = max(0, skip - len(batch.table))
+                del batch
+
+    def _epochs(self, start: Checkpoint) -> Generator[Batch[Checkpoint], None, None]:
+        while True:
+            rows = yield from self._epoch(start)
+            if not self.reader.options.repeat or not (rows or start.repeats in start.dealt):
+                return
+            later = {repeats: s for repeats, s in start.dealt.items() if repeats > start.repeats}
+            start = Checkpoint(start.repeats + 1, later)
+
+    def _epoch(self, start: Checkpoint) -> Generator[Batch[Checkpoint], None, int]:
+        options, dealt = self.reader.options, start.dealt.get(start.repeats)
+        if not (options.is_planned or dealt):
+            epoch = Epoch(self.reader, self.shards, self.schema, Share(self.listed))
+            return epoch.batches(start, None)
+        shards, number = list(self._counted.shards), self.epoch + start.repeats
+        for shard, *position in dealt.landmarks if dealt else ():
+            landmarks = *shards[shard].landmarks, Position(0, *position)
+            shards[shard] = replace(shards[shard], landmarks=landmarks)
+        order = order_of(np.array([shard.count for shard in shards], np.int64), options, number)
+        share = Share.planned(order, number, self.division, options, dealt)
+        everything = partial(Share.everything, order, number, self.division, options)
+        epoch = Epoch(self.reader, shards, self.schema, share)
+        return epoch.batches(start, everything if self.refills else None)
+
+    @cached_property
+    def _counted(self) -> "Stream":
+        """A stream that is not planned needs the counts too, once it loads a dealt share."""
+        if self.reader.options.is_planned or self.earlier:
+            return self
+        shards = counted(self.reader, self.shards)
+        return replace(self, shards=shards, identity=Identity(self.reader, shards, True))
+
+
+def _without_first(batch: Batch[Checkpoint], count: int) -> Batch[Checkpoint]:
+    table, numbers, after = batch
+    return Batch(table.slice(count), numbers[count:], lambda rows: after(count + rows))
