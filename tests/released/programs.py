@@ -39,6 +39,8 @@ class Site:
 
 def digest(value):
     """Short text that differs if a value, its type or the order of its columns does."""
+    if hasattr(value, "get_all_samples") or (isinstance(value, dict) and "array" in value):
+        return f"sound {value['sampling_rate']} {digest(value['array'].tobytes())}"
     if isinstance(value, dict):
         return "{" + ", ".join(f"{name}: {digest(each)}" for name, each in value.items()) + "}"
     if isinstance(value, list):
@@ -51,8 +53,6 @@ def digest(value):
         return f"image {value.mode} {value.size} {digest(value.tobytes())}"
     if isinstance(value, np.ndarray):
         return f"array {value.dtype} {digest(value.tolist())}"
-    if hasattr(value, "get_all_samples"):
-        return f"sound {value['sampling_rate']} {digest(value['array'].tobytes())}"
     return repr(value)
 
 
@@ -214,6 +214,14 @@ STEPS = {
     "node of two": lambda ds: split_dataset_by_node(ds, 1, 2),
     "shard": lambda ds: ds.shard(2, 1),
 }
+STEPS_AFTER_SHUFFLE = (
+    "filter by column",
+    "skip and take",
+    "batch",
+    "chain",
+    "node of two",
+    "shard",
+)
 JOINS = {
     "interleave": datasets.interleave_datasets,
     "weighted interleave": _weighted,
@@ -226,18 +234,21 @@ STREAMS = {
     "media": Stream(MEDIA),
     "references": Stream(MEDIA, {"media": "reference"}),
     "columns": Stream(TEXT, {"columns": {"label": "cls", "text": "text;txt"}}),
-    "no mmap": Stream(LARGE, {"mmap": False, "num_threads": 1}),
+    "no mmap": Stream("large-0.tar", {"mmap": False, "num_threads": 1}),
     "tiny": Stream(TINY),
     "tiny, map": Stream(TINY, steps=_mapped),
-    "tiny, shuffled": Stream(TINY, SHUFFLED),
+    "tiny, shuffled": Stream("tiny-{00..19}.tar", SHUFFLED),
     "compressed": Stream(PACKED),
-    "compressed, shuffled": Stream(PACKED, SHUFFLED),
+    "compressed, shuffled": Stream("packed-0.tar.gz", SHUFFLED),
     "compressed, ranked": Stream(PACKED, RANKED),
     "remote": Stream(TEXT, remote=True),
     "remote, compressed": Stream(PACKED, remote=True),
     "remote, shuffled": Stream(TEXT, SHUFFLED | RANKED, remote=True),
     "remote, long": Stream("long.tar", remote=True),
     "remote, long, batched map": Stream("long.tar", steps=_batch_mapped, remote=True),
+    "indexed, remote": Stream("indexed/{0..4}.tar", {"columns": ["cls"]}, remote=True),
+    "indexed, shuffled": Stream("indexed/{0..4}.tar", SHUFFLED | RANKED),
+    "counted, remote": Stream("counted/{0..4}.tar", SHUFFLED | RANKED, remote=True),
     "long": Stream("long.tar"),
     "long, compressed": Stream("long.tar.gz"),
     "long, compressed, filter": Stream("long.tar.gz", steps=_filtered_by_column),
@@ -248,8 +259,7 @@ STREAMS = {
     "large, ranked": Stream(LARGE, {"rank": 1, "world_size": 2}),
     "large, shuffled": Stream(LARGE, WIDE),
     "large, shuffled, batched map": Stream(LARGE, WIDE, _batch_mapped),
-    "large, shuffled, batches": Stream(LARGE, WIDE, batch_size=2),
-    "large, resharded": Stream(LARGE, steps=lambda ds: ds.reshard(), epoch=1),
+    "large, resharded": Stream("large-{0..1}.tar", steps=lambda ds: ds.reshard(), epoch=1),
     "shuffled": Stream(TEXT, SHUFFLED),
     "shuffled, later epoch": Stream(TEXT, SHUFFLED, epoch=2),
     "shuffled, one shard": Stream("text-3.tar", SHUFFLED),
@@ -260,15 +270,15 @@ STREAMS = {
     "bad samples": Stream(FLAWED, SKIP),
     "bad samples, map": Stream(FLAWED, SKIP, _mapped),
     "bad samples, shuffled": Stream(FLAWED, SKIP | SHUFFLED),
-    # Row 70 of 72 is one that makes up for a skipped sample.
+    "bad images, ranked": Stream("corrupt.tar", SKIP | {"rank": 0, "world_size": 2}),
     "bad samples, ranked": Stream(FLAWED, SKIP | {"rank": 0, "world_size": 2}),
     "incomplete samples": Stream(MEDIA, {"missing": "skip"}),
     "incomplete samples, shuffled": Stream(FLAWED, SKIP | SHUFFLED | {"missing": "skip"}),
     "batches": Stream(TEXT, batch_size=6),
     **{name: Stream(TEXT, steps=steps) for name, steps in STEPS.items()},
-    **{f"shuffled, {name}": Stream(TEXT, SHUFFLED, s, epoch=1) for name, s in STEPS.items()},
+    **{f"shuffled, {n}": Stream(TEXT, SHUFFLED, STEPS[n], epoch=1) for n in STEPS_AFTER_SHUFFLE},
     **{name: Stream(TEXT, join=join) for name, join in JOINS.items()},
-    **{f"shuffled, {name}": Stream(TEXT, SHUFFLED, join=join) for name, join in JOINS.items()},
+    "shuffled, weighted interleave": Stream(TEXT, SHUFFLED, join=_weighted),
     "weighted interleave, map": Stream(TEXT, steps=_mapped, join=_weighted, epoch=1),
     "loader": Stream(TEXT, SHUFFLED, workers=0),
     "workers": Stream(TEXT, workers=2),

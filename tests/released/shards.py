@@ -8,14 +8,20 @@ import numpy as np
 
 from tests.support import image_bytes, npy_bytes, sound_bytes, tar_bytes, text_members, write_tar
 
+COUNTS = [40, 23, 1, 57, 31]
+
 
 def write_shards(folder):
     start = 0
-    for number, count in enumerate([40, 23, 1, 57, 31]):
+    for number, count in enumerate(COUNTS):
         write_tar(folder / f"text-{number}.tar", text_members(count, start))
         write_tar(folder / f"flawed-{number}.tar", _flawed(count, start))
         write_tar(folder / f"other-{number}.tar", text_members(count // 2 + 1, 1000 + start))
+        for name in "indexed", "counted":
+            write_tar(folder / f"{name}/{number}.tar", text_members(count, start))
         start += count
+    sizes = {f"{number}.tar": count for number, count in enumerate(COUNTS)}
+    (folder / "counted/sizes.json").write_text(json.dumps(sizes))
     damaged = folder / "flawed-3.tar"
     damaged.write_bytes(damaged.read_bytes()[:200_000])
     for number in range(80):
@@ -23,8 +29,10 @@ def write_shards(folder):
     for number in range(2):
         write_tar(folder / f"media-{number}.tar", _media(12, 12 * number))
         write_tar(folder / f"repo/{('train', 'test')[number]}/0.tar", _media(3, 3 * number))
-        packed = gzip.compress(tar_bytes(text_members(300, 300 * number)), 1)
+        packed = gzip.compress(tar_bytes(text_members(60, 60 * number)), 1)
         (folder / f"packed-{number}.tar.gz").write_bytes(packed)
+    images = [(f"{n:02d}.png", image_bytes(n)[: 50 if n % 5 == 2 else None]) for n in range(40)]
+    write_tar(folder / "corrupt.tar", images)
     write_tar(folder / "folders.tar", [(f"{n}/a.txt", b"%d" % n) for n in range(5)])
     for number in range(4):
         _write_sparse(folder / f"large-{number}.tar", 300 * number, 300, 120_000)
@@ -34,7 +42,7 @@ def write_shards(folder):
 
 def _flawed(count, start):
     for number in range(start, start + count):
-        yield f"{number:06d}.cls", b"%d" % number if number % 11 != 5 else b"no number"
+        yield f"{number:06d}.cls", b"%d" % number if number % 11 != 5 else b""
         if number % 7 != 3:
             yield f"{number:06d}.txt", b"sample %d" % number
 

@@ -17,14 +17,19 @@ def main(site):
     release = site.folder / "release"
     assert Path(webdataset_builder.__file__).is_relative_to(release)
     datasets.config.USE_PARQUET_EXPORT = False
+    datasets.config.TORCHCODEC_AVAILABLE = (
+        False  # The samples are the same, and its import is slow.
+    )
     # The installed entry points are today's, and may name modules that the release lacks.
     project = tomllib.loads((release / "pyproject.toml").read_text())["project"]
     file_system = _loaded(project["entry-points"]["fsspec.specs"]["wdsref"])
     fsspec.register_implementation("wdsref", file_system, clobber=True)
+    command = _loaded(project["scripts"]["webdataset-builder"])
+    assert command(["index", str(site.shards / "indexed")]) == 0
     record = {
         "names": interface.names(),
         "options": interface.options(),
-        "flags": interface.flags(_loaded(project["scripts"]["webdataset-builder"])),
+        "flags": interface.flags(command),
         "caches": {case: _cache(site, *case) for case in programs.CACHE_CASES},
         "exports": {name: _export(site, name) for name in programs.EXPORTED},
         "indexes": {remote: _indexes(site, remote) for remote in (False, True)},

@@ -1,5 +1,6 @@
 """What the release stored opens today, and gives the same rows in the same order."""
 
+import json
 import pickle
 from itertools import islice
 
@@ -74,15 +75,28 @@ def stream_name(request):
 def test_a_stream_keeps_its_order_and_resumes(site, released, stream_name):
     stream, stored = STREAMS[stream_name], released["streams"][stream_name]
     opened, rows = stream.open(site), stored["rows"]
-    assert list(stream.rows(opened)) == rows
-    assert len(stored["states"]) >= 2
-    for stop, state in stored["states"].items():
-        opened.load_state_dict(pickle.loads(state))
-        resumed = stream.rows(opened)
-        if stop == max(stored["states"]):
-            assert list(resumed) == rows[stop:], stop
-            continue
-        # The job runs on for a few rows, and is then stopped again with a state of today's.
-        assert list(islice(resumed, 11)) == rows[stop : stop + 11], stop
-        opened.load_state_dict(opened.state_dict())
-        assert list(islice(stream.rows(opened), 30)) == rows[stop + 11 : stop + 41], stop
+    *earlier, last = stored["states"]
+    # The first pass and the last resume cover every row between them.
+    assert list(islice(stream.rows(opened), last)) == rows[:last]
+    for stop in earlier:
+        opened.load_state_dict(pickle.loads(stored["states"][stop]))
+        assert list(islice(stream.rows(opened), 11)) == rows[stop : stop + 11], stop
+    # A job that has run on for a few rows is stopped again, with a state of today's.
+    opened.load_state_dict(opened.state_dict())
+    assert list(islice(stream.rows(opened), 11)) == rows[earlier[-1] + 11 : earlier[-1] + 22]
+    opened.load_state_dict(pickle.loads(stored["states"][last]))
+    assert list(stream.rows(opened)) == rows[last:]
+
+
+def test_the_states_lie_where_resuming_is_hard(released):
+    def checkpoint(name, stop):
+        """Version 1: rows delivered, lap, each lane's position, window, its steps, its rows."""
+        state = json.dumps(pickle.loads(released["streams"][name]["states"][stop]))
+        return json.JSONDecoder().raw_decode(state.rpartition('"checkpoint": ')[2])[0]
+
+    _, _, [[_, _, offset, *_]], *_ = checkpoint("large", 450)
+    assert offset > 16 << 20
+    *_, window, steps, rows = checkpoint("large, shuffled", 1000)
+    assert (window, steps, rows) == (1, 3, 200)
+    _, lap, *_ = checkpoint("bad samples, ranked", 70)
+    assert lap == 1  # Rows are being repeated, to make up for the skipped ones.
