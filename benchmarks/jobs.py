@@ -26,6 +26,14 @@ def streams(task: str) -> tuple[Side, ...]:
     return against(task, "stock", "webdataset")
 
 
+def shuffled(task: str) -> Side:
+    return Side("ours", task, {"shuffle": True}, "shuffled")
+
+
+def writers(task: str) -> tuple[Side, ...]:
+    return (*against(task, "webdataset"), shuffled(task))
+
+
 def shufflers(window: int) -> tuple[Side, ...]:
     options = {"shuffle": window}
     return Side("ours", "labels", options), Side("stock", "labels_after_shuffle", options)
@@ -116,6 +124,12 @@ GROUPS = {
         Job("plan", "Planning one of 1,024 ranks: 100,000 shards, a billion samples (rows: spans)",
             (), against("plan"), (HEAP,)),
     ),
+    "writing": (
+        Job("write", "Shards from a stream: `write` against `ShardWriter`",
+            ("text", "images"), writers("write"), (HEAP,)),
+        Job("write-dicts", "Shards from plain dicts: `write` against `ShardWriter`",
+            ("text", "images"), writers("write_dicts"), (HEAP,)),
+    ),
     "ray": (
         Job("ray-read", "`read_webdataset` on a running two-CPU Ray",
             ("text",), (Side("ray", "our_reader", label="ours"), Side("ray", "own_reader")), ()),
@@ -125,10 +139,12 @@ GROUPS = {
             ("text", "text-10x"), against("rows"), (PER_ROW, HEAP)),
         Job("growth-build", "Cache build at ten times the size",
             ("text", "text-10x"), against("build"), (PER_ROW, HEAP)),
+        Job("growth-write", "`write` at ten times the size",
+            ("text", "text-10x"), (*against("write"), shuffled("write")), (PER_ROW, HEAP)),
     ),
 }
 # fmt: on
 
-DEFAULT_GROUPS = ("core", "pipelines", "network", "indexes", "training")
+DEFAULT_GROUPS = ("core", "pipelines", "network", "indexes", "training", "writing")
 JOBS = {job.name: job for group in GROUPS.values() for job in group}
 CONTENDERS = tuple(dict.fromkeys(side.contender for job in JOBS.values() for side in job.sides))

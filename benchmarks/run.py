@@ -3,8 +3,11 @@
 Standard library only: DALI's environment imports this too.
 """
 
-from collections.abc import Iterable, Mapping
+import json
+import tarfile
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +15,8 @@ BATCH = 256
 LOADER_BATCH = 64
 LOADER_WORKERS = 2
 SHUFFLE_BUFFER = 1000
+DISTINCT_DICTS = 64
+SHARD_SIZE = 500_000_000
 
 Row = Mapping[str, Any]
 
@@ -61,6 +66,19 @@ def count_decoded(run: Run, rows: Iterable[Row]) -> int:
 
 def count_batched(batches: Iterable[Row]) -> int:
     return sum(len(batch["__key__"]) for batch in batches)
+
+
+def plain_dicts(run: Run) -> Iterator[Row]:
+    """As many samples as the shards hold, for a writer. The first few repeat, to cost no time."""
+    decoders = {"cls": int, "json": json.loads, "txt": bytes.decode}
+    samples: dict[str, dict[str, Any]] = {}
+    with tarfile.open(run.shards[0]) as tar:
+        for member in islice(tar, DISTINCT_DICTS * len(run.layout.fields)):
+            key, _, name = member.name.partition(".")
+            data = tar.extractfile(member).read()
+            samples.setdefault(key, {})[name] = decoders.get(name, bytes)(data)
+    for position, sample in zip(range(run.samples), cycle(samples.values())):
+        yield {"__key__": f"{position:09d}", **sample}
 
 
 def count_indexed(folder: str) -> int:

@@ -10,11 +10,11 @@ import numpy as np
 
 import webdataset_builder
 from benchmarks.contenders.pipelines import Pipelines, load_dataset
-from benchmarks.run import Run, count_indexed
+from benchmarks.run import SHARD_SIZE, Run, count_indexed, plain_dicts
 from webdataset_builder import WebDataset  # noqa: F401  (loaded lazily: keep it off the clock)
 from webdataset_builder._cli.main import main
 
-for module in ("_cli.index", "_reader.opening", "_storage.http", "_hf.audio_decoder"):
+for module in ("_cli.index", "_reader.opening", "_storage.http", "_hf.audio_decoder", "_hf.write"):
     importlib.import_module(f"webdataset_builder.{module}")  # loaded on first use, likewise
 webdataset_builder.register()
 
@@ -23,6 +23,12 @@ def _load(data_files: list[str], **options: Any) -> Any:
     """`load_dataset` for files; for URLs `load`, which the manual recommends there."""
     load = webdataset_builder.load if "://" in data_files[0] else load_dataset
     return load(data_files, **options)
+
+
+def _write(run: Run, data: Any) -> int:
+    folder = f"{run.scratch}/written"
+    webdataset_builder.write(data, folder, shard_size=SHARD_SIZE, **run.options)
+    return count_indexed(folder)
 
 
 class Ours(Pipelines):
@@ -34,6 +40,12 @@ class Ours(Pipelines):
         command = Path(sysconfig.get_path("scripts"), "webdataset-builder")
         subprocess.run([command, "index", *run.shards, "--output", run.scratch], check=True)
         return count_indexed(run.scratch)
+
+    def write(self, run: Run) -> int:
+        return _write(run, _load(run.shards, split="train", streaming=True))
+
+    def write_dicts(self, run: Run) -> int:
+        return _write(run, plain_dicts(run))
 
     def plan(self, run: Run) -> int:
         """The spans of one rank. Internal, since no public call plans without real shards."""

@@ -14,6 +14,7 @@ from benchmarks.run import (
     BATCH,
     LOADER_BATCH,
     LOADER_WORKERS,
+    SHARD_SIZE,
     SHUFFLE_BUFFER,
     Run,
     count,
@@ -22,6 +23,7 @@ from benchmarks.run import (
     is_even,
     number,
     numbers,
+    plain_dicts,
 )
 
 PIL.Image.init()
@@ -105,3 +107,19 @@ def skip(run: Run) -> int:
 def loader(run: Run) -> int:
     samples = _decode(_keep(_open(run), run.layout.collated), "torchrgb8")
     return count_batched(DataLoader(samples, LOADER_BATCH, num_workers=LOADER_WORKERS))
+
+
+def write(run: Run) -> int:
+    """Members go from reader to writer as bytes, which is the library's fastest way."""
+    return _write(run, _open(run))
+
+
+def write_dicts(run: Run) -> int:
+    return _write(run, plain_dicts(run))
+
+
+def _write(run: Run, samples: Any) -> int:
+    """A whole number for the time spares every member an extended header."""
+    pattern = f"{run.scratch}/%06d.tar"
+    with webdataset.ShardWriter(pattern, maxsize=SHARD_SIZE, verbose=0, mtime=0) as writer:
+        return count(map(writer.write, samples))
