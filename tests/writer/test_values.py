@@ -8,7 +8,6 @@ import random
 import re
 
 import numpy as np
-import pandas as pd
 import PIL.Image
 import pyarrow as pa
 import pytest
@@ -111,8 +110,12 @@ def test_each_kind_of_value_reads_back(written, streaming):
         assert_reads_back(list(load(folder, streaming=streaming)), expected)
 
 
-def test_each_kind_of_value_reads_back_without_this_package(written):
-    for results, expected in zip(load_with_stock(written), written.values(), strict=True):
+def test_each_kind_of_value_reads_back_without_this_package(written, tmp_path):
+    times = Dataset(TIMES).remove_columns("scans")
+    write(times, tmp_path / "times")
+    (cached, _), *others = load_with_stock([tmp_path / "times", *written])
+    assert [list(row.values())[:6] for row in cached["train"]] == [list(r.values()) for r in times]
+    for results, expected in zip(others, written.values(), strict=True):
         for splits in results:
             assert not isinstance(splits, str), splits
             assert_reads_back(splits["train"], expected)
@@ -220,10 +223,34 @@ def test_values_of_other_libraries_become_plain_ones(tmp_path):
     assert list(found.values()) == [3, float(np.float32(0.1)), "x", 1, [1, 2], 4, [1, 1], ["y"]]
 
 
-def test_nanoseconds_are_kept(tmp_path):
-    times = pa.array([1, None, 1_700_000_000_123_456_789], pa.timestamp("ns"))
-    write(Dataset(pa.table({"when": times})), tmp_path / "out")
-    assert load(tmp_path / "out").data["when.npy"].combine_chunks() == times
+TIMES = pa.table(
+    {
+        "nanos": pa.array([None, 1, 1_700_000_000_123_456_789], pa.timestamp("ns")),
+        "zoned": pa.array([None, -(10**13), 1], pa.timestamp("ms", "Asia/Tokyo")),
+        "day": pa.array([None, -1, 20_000], pa.date32()),
+        "price": pa.array([None, decimal.Decimal("-0.10"), 7], pa.decimal128(5, 2)),
+        "edits": pa.array([None, [], [1, None]], pa.list_(pa.timestamp("ns"))),
+        "post": pa.array([None, {"at": NOON, "by": "2024-01-01"}, {"by": "b"}]),
+        "scans": pa.array([None, [], [Image().encode_example(image_bytes())]], pa.list_(Image()())),
+    }
+)
+
+
+@pytest.mark.parametrize("infer_samples", [1, 1000])
+def test_the_card_types_times_and_decimals_wherever_they_begin(tmp_path, streaming, infer_samples):
+    write(Dataset(TIMES).cast_column("scans", List(Image())), tmp_path / "out")
+    options = {"streaming": streaming, "infer_samples": infer_samples}
+    found = next(load(tmp_path / "out", **options).with_format("arrow").iter(3))
+    assert found.columns[:6] == TIMES.columns[:6]
+    assert found["scans.mp"][2][0]["bytes"].as_py() == image_bytes()
+
+
+def test_times_and_decimals_need_no_feature(tmp_path, streaming):
+    zone = datetime.timezone(datetime.timedelta(hours=5, seconds=1))
+    row = [NOON.replace(tzinfo=zone), NOON.date(), decimal.Decimal("1.5"), {"at": NOON}]
+    write([dict(zip("abcd", row, strict=True))], tmp_path / "out")
+    [found] = load(tmp_path / "out", streaming=streaming)
+    assert [found[field] for field in ("a.txt", "b.txt", "c.txt", "d.json")] == row
 
 
 def test_a_generator_may_reuse_what_it_has_yielded(tmp_path):
@@ -246,8 +273,10 @@ def endless():
 @pytest.mark.parametrize(
     ("values", "cause"),
     [
-        ([decimal.Decimal("1.5")], "Decimal"),
-        ([NOON.replace(tzinfo=datetime.UTC)], "time zone"),
+        ([decimal.Decimal("1e-30")], "data loss"),
+        ([decimal.Decimal("NaN")], "NaN"),
+        ([NOON.date(), "2024-02-29"], "Spelled"),
+        ([{"a": NOON, "b": NOON}, {"a": NOON, "b": "x"}], "mixed types"),
         ([NOON.time()], "type time"),
         ([{1: "a"}], "keys are not strings"),
         ([{"a"}], "type set"),
@@ -256,7 +285,7 @@ def endless():
         ([10**5000], "digits"),
         (["a", b"a"], "type bytes"),
         ([PICTURES[0], "a"], "type image"),
-        ([{"when": pd.Timestamp(NOON).as_unit("ns"), "who": "a"}], "datetime64"),
+        ([{"long": np.timedelta64(1, "ns"), "who": "a"}], "timedelta64"),
         ([{"a": b"a", "b": 1}, {"a": b"a", "b": b"b"}], "bytes"),
         ([PICTURES[0].convert("HSV")], "HSV"),
     ],

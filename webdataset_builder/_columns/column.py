@@ -5,6 +5,7 @@ last changed are made again by `finished`.
 """
 
 from collections import Counter
+from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
@@ -39,6 +40,7 @@ from .types import (
     Declared,
     Media,
     MediaFile,
+    Spelled,
     Type,
     join,
     type_of,
@@ -66,7 +68,7 @@ class Column:
         """The encoding that the name stands for."""
         self.type: Type = NULL
         """What the values read back as."""
-        self._has_mark = False
+        self._has_mark = self._has_spelled = False
         self._suffixes: Counter[str] = Counter()
 
     def expected(self, declared: Type) -> Type:
@@ -109,6 +111,11 @@ class Column:
         if isinstance(found, Media):
             self._suffixes.update(value.suffix for value in values if type(value) is MediaFile)
         self._widen(found, values)
+        self._has_spelled |= any(isinstance(leaf, Declared) for leaf in leaves(self.type))
+        if self._has_spelled:
+            if JSON in leaves(self.type):  # There, the text of a date would read back as text.
+                raise self._misfit("dates or decimals stand among values of mixed types", keys[0])
+            values = _changed(values, Spelled, lambda value: value.text)
         return self._encoded(values, keys)
 
     def finished(
@@ -131,7 +138,7 @@ class Column:
             self.type = media  # A corrupt file does not unmake its column.
         elif before != JSON and (self.type == JSON or not self._choose()):
             # Arrays that fit no format of arrays are written as lists.
-            found = found if values is None else type_of(list(map(_with_lists, values)))
+            found = found if values is None else type_of(_changed(values, np.ndarray, _listed))
             self.type = join(with_leaves(before, _as_lists), with_leaves(found, _as_lists))
 
     def _choose(self) -> Encoding | None:
@@ -150,13 +157,16 @@ class Column:
                 if checks_type:
                     encode([value], with_leaves(self.type, _as_stored))
             except (*MISFITS, AttributeError) as error:
-                cause = f"no one format holds all values of the column {self.name!r}: {error}"
-                remedy = "Give its values one type, or move bytes, media and times to own columns"
-                raise SchemaError(cause, remedy, key=key) from None
+                raise self._misfit(str(error), key) from None
             if len(members[-1] or b"") > LARGEST_MEMBER:
                 cause = f"the value of {self.name!r} has more than {LARGEST_MEMBER} bytes"
                 raise SampleError(cause, "Cut it into several samples", key=key)
         return pa.array(members, pa.large_binary())
+
+    def _misfit(self, reason: str, key: str) -> SchemaError:
+        cause = f"no one format holds all values of the column {self.name!r}: {reason}"
+        remedy = "Give its values one type, or give bytes, media and times columns of their own"
+        return SchemaError(cause, remedy, key=key)
 
 
 _USUAL = {"image": "jpg", "audio": "wav", "video": "mp4", "mesh": "glb"}
@@ -189,12 +199,17 @@ def _as_stored(type_: Type) -> Type:
     return {"bytes": BYTES, "path": STRING} if isinstance(type_, Media) else type_
 
 
-def _with_lists(value: Any) -> Any:
+def _changed(value: Any, cls: type, change: Callable[[Any], Any]) -> Any:
+    """The value with `change` applied to each instance of `cls` in it."""
     if isinstance(value, dict):
-        return {key: _with_lists(item) for key, item in value.items()}
+        return {key: _changed(item, cls, change) for key, item in value.items()}
     if isinstance(value, list):
-        return list(map(_with_lists, value))
-    return value.tolist() if isinstance(value, np.ndarray) and value.dtype.kind in "biuf" else value
+        return [_changed(item, cls, change) for item in value]
+    return change(value) if isinstance(value, cls) else value
+
+
+def _listed(array: Any) -> Any:
+    return array.tolist() if array.dtype.kind in "biuf" else array
 
 
 def _as_lists(type_: Type) -> Type:

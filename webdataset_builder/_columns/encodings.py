@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .arrays import TENBIN_MAGIC
-from .types import BYTES, INT, LONG, STRING, Array, Media, MediaFile, Type
+from .types import BYTES, INT, LONG, STRING, Array, Declared, Media, MediaFile, Type
 
 MOST_TENBIN_AXES = 9
 
@@ -139,7 +139,7 @@ def _is_json(type_: Type) -> bool:
     return _is_without_arrays(type_) and not any(map(_is_binary, leaves(type_)))
 
 
-AS_TEXT = Encoding("txt", str.encode, lambda type_: type_ == STRING)
+AS_TEXT = Encoding("txt", str.encode, lambda type_: type_ == STRING or isinstance(type_, Declared))
 AS_LABEL = Encoding("cls", b"%d".__mod__, lambda type_: type_ in (INT, LONG))
 AS_BYTES = Encoding("bin", _raw, _is_binary)
 AS_NPY = Encoding("npy", _npy, lambda type_: isinstance(type_, Array))

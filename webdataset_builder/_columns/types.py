@@ -59,6 +59,11 @@ class Declared:
     class_names: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True)
+class Parsed(Declared):
+    """A card's timestamp, date or decimal, for members that spell it as text."""
+
+
 Type: TypeAlias = "Leaf | Array | Media | Declared | list[Type] | dict[str, Type]"
 Schema: TypeAlias = dict[str, Type]
 
@@ -99,6 +104,14 @@ class MediaFile:
     suffix: str
 
 
+@dataclass(frozen=True)
+class Spelled:
+    """A timestamp, date or decimal on its way into a shard, as text that a card will type."""
+
+    text: str
+    arrow: pa.DataType
+
+
 def unlabelled(value: Any) -> Any:
     """A label as an ordinary value, for a column that holds more than labels."""
     if isinstance(value, Digits | Word):
@@ -111,6 +124,9 @@ def join(first: Type, second: Type) -> Type:
         return first
     if first == NULL or isinstance(second, Undecoded):
         return second
+    for parsed, other in ((first, second), (second, first)):
+        if isinstance(parsed, Parsed) and (other == STRING or arrow_type(other) == parsed.arrow):
+            return parsed
     if isinstance(first, list) and isinstance(second, list):
         return _list_of(join(first[0], second[0]))
     if isinstance(first, dict) and isinstance(second, dict):
@@ -257,6 +273,8 @@ def _type_of_class(cls: type, values: list[Any], depth: int) -> Type:
         return LABEL
     if cls is MediaFile:
         return _join_all(map(Media, {value.kind for value in values}))
+    if cls is Spelled:
+        return _join_all(map(Declared, {value.arrow for value in values}))
     if cls is np.ndarray:
         return _type_of_arrays(values)
     if cls in _SCALARS:

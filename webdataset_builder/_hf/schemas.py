@@ -26,6 +26,7 @@ from .._columns.types import (
     Declared,
     Leaf,
     Media,
+    Parsed,
     Schema,
     Type,
     Undecoded,
@@ -86,6 +87,8 @@ def seeded(schema: Schema, card: datasets.Features | None, selection: Selection)
             is_media = field.lower().rpartition(".")[2] not in NOT_MEDIA_SUFFIXES
             seeds[name] = on_card if is_media and on_card.kind in MEDIA else BYTES
             schema = {**schema, name: seeds[name]}
+        elif codec.type == STRING:
+            seeds[name] = _parsed(on_card) or STRING
         else:
             found = schema.get(name, NULL)
             seeds[name] = (
@@ -196,9 +199,15 @@ def _seed(declared: Type, found: Type, arrays_from: int | None) -> Type:
     if is_array and isinstance(element, Declared) and _is_number(element.arrow):
         dtype = np.dtype(element.arrow.to_pandas_dtype())
         return Array(dtype, ndim) if ndim or found != NULL else NULL
+    if is_array and ndim and _parsed(element):
+        return NULL
     if isinstance(declared, list):
         seen_item = found[0] if isinstance(found, list) else NULL
         return [_seed(declared[0], seen_item, arrays_from and arrays_from - 1)]
+    if found in (NULL, STRING) and (parsed := _parsed(declared)):
+        return parsed
+    if isinstance(declared, Media) and found == NULL:
+        return {"bytes": BYTES, "path": STRING}
     if not isinstance(declared, Declared):
         return JSON if declared == JSON else NULL
     arrow = declared.arrow
@@ -206,6 +215,14 @@ def _seed(declared: Type, found: Type, arrays_from: int | None) -> Type:
         return INT if pa.types.is_integer(arrow) else FLOAT
     known: list[Leaf] = [BOOL, STRING, BYTES]
     return next((leaf for leaf in known if leaf.arrow == arrow), NULL)
+
+
+def _parsed(declared: Type) -> Parsed | None:
+    """No suffix stands for these types, so `datasets` too takes a card's word for them."""
+    tests = pa.types.is_timestamp, pa.types.is_date, pa.types.is_decimal
+    if isinstance(declared, Declared) and any(test(declared.arrow) for test in tests):
+        return Parsed(declared.arrow)
+    return None
 
 
 def _mark_arrays(feature: Any, depth: int) -> None:

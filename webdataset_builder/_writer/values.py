@@ -4,6 +4,7 @@ Every value is copied, since a generator may go on to change what it has yielded
 """
 
 import datetime
+import decimal
 import os
 import posixpath
 from collections.abc import Callable, Mapping
@@ -16,7 +17,7 @@ import pyarrow as pa
 
 from .._columns.codecs import DEEPEST_VALUE
 from .._columns.column import media_kind
-from .._columns.types import NULL, Array, Media, MediaFile, Type
+from .._columns.types import JSON, NULL, Array, Declared, Media, MediaFile, Spelled, Type
 from .._media.files import SIGNATURES, image_file, sound_file, suffix_of
 from .._shards.references import SCHEME
 
@@ -24,6 +25,8 @@ ReadFile = Callable[[str], bytes]
 
 # What a small value is taken to weigh in memory.
 OVERHEAD = 64
+# For decimals whose column has no feature.
+DECIMAL = pa.decimal128(38, 18)
 _ATOMS = frozenset({type(None), bool, int, float})
 _EXACT_COPIES: dict[type, Callable[[Any], Any]] = {
     str: str.__str__,
@@ -58,11 +61,14 @@ class Intake:
         if depth >= DEEPEST_VALUE:
             raise ValueError(f"it is nested deeper than the limit of {DEEPEST_VALUE} levels")
         if cls is list or isinstance(value, list | tuple):
-            item = expected[0] if isinstance(expected, list) else NULL
+            item = expected[0] if isinstance(expected, list) else JSON if expected is JSON else NULL
+            if not isinstance(item, Media) and _ATOMS.issuperset(map(type, value)):
+                self.size += OVERHEAD * len(value)
+                return list(value)
             return [self.value(entry, item, depth + 1) for entry in value]
         if cls is dict or isinstance(value, Mapping):
             return self._object(value, expected, depth)
-        return self._other(value, depth)
+        return self._other(value, expected, depth)
 
     def file(self, data: bytes, kind: str, path: str | None = None) -> MediaFile:
         self.size += len(data)
@@ -74,16 +80,21 @@ class Intake:
     def _object(self, value: Mapping[Any, Any], expected: Type, depth: int) -> Any:
         if expected is NULL and (kind := _kind_of_media(value)):
             return self._media(value, kind)
-        if not all(isinstance(key, str) for key in value):
-            raise ValueError("it has a dict whose keys are not strings")
         items = expected if isinstance(expected, dict) else None
-        # Within JSON, a dict is never taken for media.
-        return {
-            key: self.value(item, expected if items is None else items.get(key, NULL), depth + 1)
-            for key, item in zip(map(str.__str__, value), value.values(), strict=True)
-        }
+        copy = {}
+        for key, item in value.items():
+            if type(key) is not str:
+                if not isinstance(key, str):
+                    raise ValueError("it has a dict whose keys are not strings")
+                key = str.__str__(key)
+            if type(item) not in _ATOMS:
+                # Within JSON, a dict is never taken for media.
+                item = self.value(item, items.get(key, NULL) if items else expected, depth + 1)
+            copy[key] = item
+        self.size += OVERHEAD * len(copy)
+        return copy
 
-    def _other(self, value: Any, depth: int) -> Any:
+    def _other(self, value: Any, expected: Type, depth: int) -> Any:
         if isinstance(value, PIL.Image.Image):
             return self._media(value, "image")
         if hasattr(value, "_hf_encoded"):  # A decoder of torchcodec, as `datasets` hands it out.
@@ -93,8 +104,11 @@ class Intake:
         for cls, exact_copy in _EXACT_COPIES.items():
             if isinstance(value, cls) and not isinstance(value, np.timedelta64):
                 return self.value(exact_copy(value))
-        if isinstance(value, datetime.date | datetime.timedelta):
+        is_naive = isinstance(value, datetime.datetime) and value.tzinfo is None
+        if (is_naive and not depth) or isinstance(value, datetime.timedelta):
             value = _as_numpy_time(value)
+        elif isinstance(value, datetime.date | decimal.Decimal):
+            return _spelled(value, expected)
         if hasattr(value, "__array__"):
             return self._array(value, depth)
         raise ValueError(f"no format reads back a value of type {type(value).__name__}")
@@ -160,13 +174,25 @@ def _as_array(value: Any, expected: Array) -> Any:
 
 
 def _as_numpy_time(value: Any) -> Any:
-    if getattr(value, "tzinfo", None):
-        raise ValueError("no format that `datasets` reads keeps a time zone")
     if hasattr(value, "asm8"):  # The classes of pandas have nanoseconds.
         return value.asm8
     if isinstance(value, datetime.date):
         return np.datetime64(value)
     return np.timedelta64(value // datetime.timedelta(microseconds=1), "us")
+
+
+def _spelled(value: Any, expected: Type) -> Spelled:
+    """Arrow raises where the type would round the value."""
+    declared = expected.arrow if isinstance(expected, Declared) else None
+    if isinstance(value, decimal.Decimal):
+        if not value.is_finite():
+            raise ValueError(f"Arrow has no decimal {value}")
+        return Spelled(f"{value:f}", pa.scalar(value, declared or DECIMAL).type)
+    if not isinstance(value, datetime.datetime):
+        return Spelled(value.isoformat(), declared or pa.date32())
+    unit = getattr(declared, "unit", "ns" if getattr(value, "unit", "") == "ns" else "us")
+    arrow = pa.timestamp(unit, value.tzinfo and "UTC")
+    return Spelled(pa.scalar(value, arrow).cast(pa.string()).as_py(), declared or arrow)
 
 
 def _is_arrow_time(dtype: np.dtype[Any]) -> bool:
