@@ -53,6 +53,7 @@ def test_steps_that_leave_media_alone_keep_their_bytes(tmp_path, step):
     stream = ours(write_tar(tmp_path / "in.tar", MEMBERS), streaming=True)
     write(STEPS[step](stream), tmp_path / "out")
     assert members_in(tmp_path / "out") == MEMBERS
+    assert load(tmp_path / "out", streaming=True).features == stream.features
 
 
 def test_files_of_another_builder_are_embedded(tmp_path, streaming):

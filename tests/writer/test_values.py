@@ -275,7 +275,7 @@ def endless():
     [
         ([decimal.Decimal("1e-30")], "data loss"),
         ([decimal.Decimal("NaN")], "NaN"),
-        ([NOON.date(), "2024-02-29"], "Spelled"),
+        ([NOON.date(), "2024-02-29"], "date or decimal"),
         ([{"a": NOON, "b": NOON}, {"a": NOON, "b": "x"}], "mixed types"),
         ([NOON.time()], "type time"),
         ([{1: "a"}], "keys are not strings"),

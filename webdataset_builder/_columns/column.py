@@ -47,7 +47,6 @@ from .types import (
 )
 
 BYTE_ORDER_MARK = "\ufeff"
-CONVERT = "Convert the value, for example to text, or remove the column"
 
 # The reader, with default options, has the last word on what a name means.
 _READER = Selection(Options())
@@ -92,6 +91,7 @@ class Column:
 
     @property
     def encoding(self) -> Encoding:
+        """If none holds the type, JSON stands in, and refuses the first value that it cannot."""
         return self._choose() or AS_JSON
 
     @property
@@ -122,8 +122,8 @@ class Column:
         self, members: pa.LargeBinaryArray, encoding: Encoding, keys: pa.LargeBinaryArray
     ) -> pa.LargeBinaryArray:
         """Members that `members` gave in `encoding`, in the encoding that the column ended with."""
-        is_binary = self.encoding in (AS_MSGPACK, AS_CBOR)
-        may_misfit = is_binary and JSON in leaves(self.type)
+        # Where MessagePack mixes types, the reader stores JSON, which cannot hold bytes.
+        may_misfit = self.encoding in (AS_MSGPACK, AS_CBOR) and JSON in leaves(self.type)
         if encoding is self.encoding and not may_misfit:
             return members
         decode = _READER.codec(encoding.suffix).decode

@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .arrays import TENBIN_MAGIC
-from .types import BYTES, INT, LONG, STRING, Array, Declared, Media, MediaFile, Type
+from .types import BYTES, INT, LONG, STRING, Array, Declared, Media, MediaFile, Spelled, Type
 
 MOST_TENBIN_AXES = 9
 
@@ -102,6 +102,7 @@ def _as_list(value: Any) -> Any:
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         return value.tolist()
     what = getattr(value, "kind", None) or getattr(value, "dtype", type(value).__name__)
+    what = "date or decimal" if isinstance(value, Spelled) else what
     raise TypeError(f"a value of type {what} cannot stand among the others")
 
 

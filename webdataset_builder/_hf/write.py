@@ -17,6 +17,7 @@ from .._shards.references import SCHEME, Reference
 from .._threads import PARALLEL_REQUESTS, ordered_map
 from .._writer.draft import drafted
 from .._writer.folder import Split, Written, write_splits
+from .._writer.values import ReadFile
 from .schemas import declared_schema, features_of
 from .values import Row, as_dicts, one_array, python_values
 
@@ -73,7 +74,7 @@ def _split(data: Any) -> Split:
         return Split(data, {}, read_file)
     if not data.features:
         return Split(data.with_format(None), {}, read_file)
-    features = _undecoded(data.features)
+    features = _decoding(data.features, media=False)
     if isinstance(data, datasets.Dataset):
         rows: Iterable[Row] = _cached_rows(data, features)
     else:
@@ -82,8 +83,8 @@ def _split(data: Any) -> Split:
     return Split(_with_files(rows, media, read_file), declared_schema(features), read_file)
 
 
-def _undecoded(features: datasets.Features) -> datasets.Features:
-    """A copy under which media arrive as their files, and JSON as its values."""
+def _decoding(features: datasets.Features, media: bool) -> datasets.Features:
+    """A copy in which JSON is decoded, and media are or are not."""
 
     def mark(feature: Any) -> None:
         if isinstance(feature, dict):
@@ -92,7 +93,7 @@ def _undecoded(features: datasets.Features) -> datasets.Features:
         elif hasattr(feature, "feature"):
             mark(feature.feature)
         elif hasattr(feature, "decode"):
-            feature.decode = isinstance(feature, datasets.Json)
+            feature.decode = media or isinstance(feature, datasets.Json)
 
     features = copy.deepcopy(features)
     mark(features)
@@ -109,19 +110,19 @@ def _cached_rows(data: datasets.Dataset, features: datasets.Features) -> Iterato
         count = min(2 * count, ROWS_AT_ONCE, count * BYTES_AT_ONCE // (table.nbytes + 1) + 1)
 
 
-def _with_files(rows: Iterable[Row], media: list[str], read_file: Any) -> Iterable[Row]:
-    """Fetches the media that lie on other hosts many at a time."""
+def _with_files(rows: Iterable[Row], media: list[str], read_file: ReadFile) -> Iterable[Row]:
+    """Fetches the media that a row has only a URL or a reference for, many rows at a time."""
 
-    def remote(row: Row) -> list[str]:
-        stored = (name for name in media if isinstance(row.get(name), dict))
-        return [n for n in stored if not row[n].get("bytes") and "://" in (row[n]["path"] or "")]
+    def absent(row: Row) -> list[str]:
+        stored = {name: row[name] for name in media if isinstance(row.get(name), dict)}
+        return [n for n, v in stored.items() if not v.get("bytes") and "://" in str(v.get("path"))]
 
     def fetched(row: Row) -> Row:
-        return row | {n: row[n] | {"bytes": read_file(row[n]["path"])} for n in remote(row)}
+        return row | {n: row[n] | {"bytes": read_file(row[n]["path"])} for n in absent(row)}
 
     if not media:
         return rows
-    return ordered_map(fetched, rows, PARALLEL_REQUESTS // 2, lambda row: not remote(row))
+    return ordered_map(fetched, rows, PARALLEL_REQUESTS // 2, lambda row: not absent(row))
 
 
 def _read_file(tokens: dict[str, Any] | None, path: str) -> bytes:
@@ -140,6 +141,7 @@ def _card(written: Written, sources: list[Any]) -> str:
         if found and all(feature == found[0] for feature in found):
             known[field] = found[0]
     schema = {field: _for_card(column.type) for field, column in written.columns.items()}
+    features = _decoding(features_of(schema, known), media=True)
     splits = [
         {"name": name, "num_bytes": written.sizes[name], "num_examples": count}
         for name, count in written.counts.items()
@@ -147,7 +149,7 @@ def _card(written: Written, sources: list[Any]) -> str:
     files = [{"split": name, "path": f"{name}-*.tar"} for name in written.counts]
     card = {
         "configs": [{"config_name": "default", "data_files": files}],
-        "dataset_info": {"features": features_of(schema, known)._to_yaml_list(), "splits": splits},
+        "dataset_info": {"features": features._to_yaml_list(), "splits": splits},
     }
     return yaml.safe_dump(card, sort_keys=False, explicit_start=True) + "---\n"
 

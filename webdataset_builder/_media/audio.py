@@ -88,10 +88,13 @@ def read_lossless_sound(data: bytes, sampling_rate: int | None) -> Sound | None:
         return None
 
 
-def write_sound(array: Any, sampling_rate: int) -> bytes:
-    """A WAV of 32-bit floats, which keeps every sample as it is. Channels come first."""
+def write_sound(array: Any, sampling_rate: int, dtype: str = "float32") -> bytes:
+    """A WAV that keeps every sample of that type as it is. Channels come first."""
+    subtypes = {"int16": "PCM_16", "int32": "PCM_32", "float32": "FLOAT", "float64": "DOUBLE"}
+    if dtype not in subtypes:
+        raise ValueError(f"a sound must be of {' or '.join(subtypes)}, not of {dtype}")
     file = io.BytesIO()
-    soundfile.write(file, np.asarray(array, np.float32).T, sampling_rate, "FLOAT", format="WAV")
+    soundfile.write(file, np.asarray(array, dtype).T, sampling_rate, subtypes[dtype], format="WAV")
     return file.getvalue()
 
 

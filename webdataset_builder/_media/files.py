@@ -10,6 +10,7 @@ import numpy as np
 import PIL.Image
 import soundfile
 
+from .audio import write_sound
 from .image import open_image
 
 # What files start with, by kind and suffix. The first suffix of a kind stands for unknown formats.
@@ -51,7 +52,6 @@ _IMAGE_FORMATS = {
     **dict.fromkeys(("1", "L", "LA", "P", "RGB", "RGBA", "I;16"), "PNG"),
     **dict.fromkeys(("I", "F", "CMYK", "LAB", "I;16B"), "TIFF"),
 }
-_SOUND_SUBTYPES = {"int16": "PCM_16", "int32": "PCM_32", "float32": "FLOAT", "float64": "DOUBLE"}
 
 
 def suffix_of(data: bytes, kind: str) -> str | None:
@@ -79,16 +79,11 @@ def image_file(image: PIL.Image.Image) -> bytes:
 def sound_file(array: Any, sampling_rate: int) -> bytes:
     """A WAV with samples of the array's own type. Channels come first."""
     array = np.asarray(array)
-    subtype = _SOUND_SUBTYPES.get(array.dtype.name)
-    if subtype is None:
-        raise ValueError(f"a sound must be of {' or '.join(_SOUND_SUBTYPES)}, not {array.dtype}")
-    file = io.BytesIO()
     try:
-        soundfile.write(file, array.T, sampling_rate, subtype, format="WAV")
+        return write_sound(array, sampling_rate, array.dtype.name)
     except soundfile.SoundFileError:
         cause = f"WAV cannot hold (channels, samples) of {array.shape} at {sampling_rate} Hz"
         raise ValueError(cause) from None
-    return file.getvalue()
 
 
 def _pixels(image: PIL.Image.Image) -> tuple[Any, ...]:

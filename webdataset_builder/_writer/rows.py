@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .._columns.column import CONVERT, Column
+from .._columns.column import Column
 from .._columns.encodings import AS_JSON, ENCODINGS
 from .._columns.types import NULL, Schema
 from .._errors import SampleError, SchemaError, WebDatasetError
@@ -28,7 +28,8 @@ from .values import OVERHEAD, Intake, ReadFile
 
 BATCH_SIZE = 4 << 20
 NUMBER_THEM = f"or remove the column {KEY!r} to have the samples numbered"
-# A sample exists only through a member. One of None alone gets a JSON null, here if need be.
+# A sample needs a member. A bare row, whose values are all None, gets a null in a JSON column, and
+# this column is added if there is no other.
 PLACEHOLDER = "none.json"
 
 _ENCODINGS = {encoding.suffix.encode(): encoding for encoding in ENCODINGS}
@@ -43,6 +44,7 @@ class RowWriter:
         self._spools: dict[str, Spool] = {}
         self._has_bare_rows = False
         self._null_holder: Column | None = None
+        """The JSON column in which bare rows get their member."""
 
     def add(
         self, split: str, rows: Iterable[Mapping[str, Any]], declared: Schema, read_file: ReadFile
@@ -166,7 +168,8 @@ def _taken_in(value: Any, column: Column, expected: Schema, intake: Intake, key:
         raise
     except (ValueError, OverflowError) as error:
         cause = f"the value of {column.name!r} cannot be written: {error}"
-        raise SampleError(cause, CONVERT, key=key) from None
+        remedy = "Convert the value, for example to text, or remove the column"
+        raise SampleError(cause, remedy, key=key) from None
 
 
 def _side_by_side(
