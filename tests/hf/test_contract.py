@@ -17,67 +17,45 @@ from datasets.distributed import split_dataset_by_node
 
 import webdataset_builder
 from tests.support import image_bytes, keys, npy_bytes, sound_bytes, write_tar
-from webdataset_builder._hf import host
-from webdataset_builder._hf.registry import SUPPORTED_DATASETS
+from webdataset_builder._hf import cached, host
+from webdataset_builder._hf.seam import SUPPORTED_DATASETS
 
 BUILDER = datasets.ArrowBasedBuilder
 
 # What we call, wrap or override, and the parameters that each begins with.
 SIGNATURES = [
-    (host.FormattedExamplesIterable.__init__, "self ex_iterable formatting features"),
-    (host.RebatchedArrowExamplesIterable.__init__, "self ex_iterable batch_size drop_last_batch"),
-    (host.BaseExamplesIterable.shard_data_sources, "self num_shards index contiguous"),
-    (host.BaseExamplesIterable.split_shard_indices_by_worker, "self num_shards index contiguous"),
-    (host.BaseExamplesIterable.shuffle_data_sources, "self generator"),
-    (host.BaseExamplesIterable.reshard_data_sources, "self"),
-    (host.BufferShuffledExamplesIterable.__init__, "self ex_iterable buffer_size generator"),
-    (host.SelectColumnsIterable.__init__, "self ex_iterable column_names"),
-    (host.TypedSequence.__init__, "self data type try_type"),
+    (host.Node.shard_data_sources, "self num_shards index contiguous"),
+    (host.Node.split_shard_indices_by_worker, "self num_shards index contiguous"),
+    (host.Node.shuffle_data_sources, "self generator"),
+    (host.Node.reshard_data_sources, "self"),
+    (host.find("arrow_writer:TypedSequence"), "data type try_type"),
+    (host.find("table:embed_array_storage"), "array"),
+    (host.find("combine:_concatenate_map_style_datasets"), "dsets"),
     (host.DataFilesList.__init__, "self data_files origin_metadata"),
     (host.DataFilesList.from_patterns, "patterns base_path allowed_extensions download_config"),
     (host.encode_nested_example, "schema obj level"),
-    (host.decode_nested_example, "schema obj"),
+    (host.decode_nested_example, "schema obj token_per_repo_id"),
     (host.cast_array_to_feature, "array"),
     (host.hash_url_to_filename, "url"),
+    (host.require_decoding, "feature ignore_decode_attribute"),
     (datasets.load.infer_module_for_data_files_list, "data_files_list"),
-    (
-        IterableDataset.__init__,
-        "self ex_iterable info split formatting distributed token_per_repo_id",
-    ),
     (IterableDataset._prepare_ex_iterable_for_iteration, "self batch_size drop_last_batch"),
-    (IterableDataset._head, "self"),
     (IterableDataset.decode, "self enable num_threads"),
-    (host.require_decoding, "feature"),
-    (Features.decode_example, "self example"),
-    (datasets.Image.embed_storage, "self storage"),
-    (datasets.Audio.embed_storage, "self storage"),
-    (datasets.Video.embed_storage, "self storage"),
-    (BUILDER._create_builder_config, "self config_name"),
-    (BUILDER._load_info, "self"),
-    (host.parquet.query_table, "table key"),
-    (BUILDER._download_and_prepare, "self dl_manager verification_mode"),
-    (BUILDER._prepare_split, "self split_generator file_format"),
-    (BUILDER._prepare_split_single, "self gen_kwargs"),
-    (BUILDER._get_examples_iterable_for_split, "self split_generator"),
-]
-# Our wrappers spell out all parameters of these, so a new one would break other datasets.
-WHOLE_SIGNATURES = [
-    (IterableDataset.__iter__, "self"),
-    (datasets.Dataset.__iter__, "self"),
-    (host.BufferShuffledExamplesIterable._iter_arrow, "self"),
     (IterableDataset.iter, "self batch_size drop_last_batch"),
     (
         IterableDataset.filter,
         "self function with_indices input_columns batched batch_size fn_kwargs",
     ),
-    (IterableDataset.remove_columns, "self column_names"),
-    (IterableDataset.rename_columns, "self column_mapping"),
-    (IterableDataset.load_state_dict, "self state_dict"),
+    (Features.decode_example, "self example"),
+    (Features.decode_batch, "self batch"),
+    (Features.decode_column, "self column column_name"),
+    (BUILDER._create_builder_config, "self config_name"),
+    (BUILDER._load_info, "self"),
     (BUILDER._as_dataset, "self split in_memory"),
-    (Features.from_dict, "dic"),
-    (Features.decode_batch, "self batch token_per_repo_id"),
-    (Features.decode_column, "self column column_name token_per_repo_id"),
-    (host.TypedSequence._arrow_array, "self type"),
+    (BUILDER._download_and_prepare, "self dl_manager verification_mode"),
+    (BUILDER._prepare_split, "self split_generator file_format"),
+    (BUILDER._prepare_split_single, "self gen_kwargs"),
+    (BUILDER._get_examples_iterable_for_split, "self split_generator"),
 ]
 
 
@@ -90,9 +68,9 @@ def test_leading_parameters(function, names):
     assert list(inspect.signature(function).parameters)[: len(names.split())] == names.split()
 
 
-@pytest.mark.parametrize(("function", "names"), WHOLE_SIGNATURES, ids=named)
-def test_all_parameters(function, names):
-    assert list(inspect.signature(function).parameters) == names.split()
+def test_nothing_that_we_look_for_has_changed():
+    missing = cached.WRAPPERS.missing()
+    assert [*host.builder_changes(), *host.stream_changes(), *missing] == []
 
 
 def test_the_version_is_supported():
@@ -106,19 +84,6 @@ def test_tables():
     assert tables._EXTENSION_TO_MODULE[".tar"] == ("webdataset", {})
     assert ".tar" in tables._MODULE_TO_EXTENSIONS["webdataset"]
     assert ".tar" in tables._ALL_ALLOWED_EXTENSIONS
-    assert host.FEATURE_TYPES["Audio"] is datasets.Audio
-
-
-def test_visit_keeps_only_the_containers_that_it_is_handed_back():
-    features = Features(a=datasets.List({"b": Value("int8")}))
-    wider = host.visit(features, lambda f: Value("int64") if f == Value("int8") else f)
-    assert wider == Features(a=datasets.List({"b": Value("int64")}))
-    assert isinstance(wider, Features)
-
-
-def test_features_know_which_columns_need_decoding():
-    features = Features(a=Value("int8"), b=datasets.List(datasets.Image()))
-    assert features._column_requires_decoding == {"a": False, "b": True}
 
 
 def test_features_on_a_card():
@@ -144,9 +109,9 @@ def test_formatters():
 def test_a_chain_of_tables_ends_in_rebatching_and_formatting():
     stream = datasets.Dataset.from_dict({"a": [1]}).to_iterable_dataset().with_format("numpy")
     last = stream._prepare_ex_iterable_for_iteration(3, True)
-    assert type(last) is host.FormattedExamplesIterable
+    assert type(last).__name__ == "FormattedExamplesIterable"
     assert (last.formatting.is_tensor, last.force_convert_to_python) == (True, False)
-    assert type(last.ex_iterable) is host.RebatchedArrowExamplesIterable
+    assert type(last.ex_iterable).__name__ == "RebatchedArrowExamplesIterable"
     assert (last.ex_iterable.batch_size, last.ex_iterable.drop_last_batch) == (3, True)
     assert stream.state_dict().keys() == {"examples_iterable", "epoch"}
     assert stream._starting_state_dict is None

@@ -37,7 +37,7 @@ def snapshot():
         for cls in vars(module).values()
         if isinstance(cls, type) and cls.__module__ == name
     }
-    return tables, classes, dict(host.FEATURE_TYPES)
+    return tables, classes
 
 
 @pytest.mark.parametrize("has_torchcodec", [True, False])
@@ -90,8 +90,8 @@ def test_other_datasets_behave_as_before(tmp_path):
 
 
 def test_an_unsupported_version_is_named(shard, monkeypatch):
-    monkeypatch.setattr(datasets, "__version__", "5.3.0")
-    with pytest.warns(UserWarning, match=r"5\.3\.0 is installed"):
+    monkeypatch.setattr(datasets, "__version__", "6.0.0")
+    with pytest.warns(UserWarning, match=r"6\.0\.0 is installed"):
         webdataset_builder.register()
     assert len(keys(datasets.load_dataset("webdataset", data_files=shard, split="train"))) == 4
 

@@ -107,7 +107,7 @@ def odd(order):
     return list(filter(is_odd, order))
 
 
-# Each step, and what it does to the order of the rows.
+# Each step, and what it does to the rows. After a shuffle, their order is not known.
 STEPS = {
     "map": (lambda ds: ds.map(checked), list),
     "batched map": (lambda ds: ds.map(checked_batch, batched=True, batch_size=5), list),
@@ -117,7 +117,7 @@ STEPS = {
     "take": (lambda ds: ds.take(7), lambda order: order[:7]),
     "skip": (lambda ds: ds.skip(2), lambda order: order[2:]),
     "repeat": (lambda ds: ds.repeat(2), lambda order: order * 2),
-    "shuffle": (lambda ds: ds.shuffle(seed=1, buffer_size=4), None),
+    "shuffle": (lambda ds: ds.shuffle(seed=1, buffer_size=4), list),
     "select": (lambda ds: ds.select_columns(["__key__", "json", "npz", "npy", "jpg", "cls"]), list),
     "remove": (lambda ds: ds.remove_columns("__url__"), list),
     "rename": (lambda ds: ds.rename_column("jpg", "x").rename_columns({"x": "jpg"}), list),
@@ -126,7 +126,7 @@ STEPS = {
     "concatenate": (lambda ds: datasets.concatenate_datasets([ds, ds]), lambda order: order * 2),
     "interleave": (
         lambda ds: datasets.interleave_datasets([ds, ds], stopping_strategy="all_exhausted"),
-        None,
+        lambda order: [number for number in order for _ in range(2)],
     ),
 }
 UNTYPED = ("map", "batched map")
@@ -144,11 +144,15 @@ CHAINS = [(name,) for name in STEPS] + [p for p in permutations(STEPS, 2) if can
 @pytest.mark.parametrize("chain", CHAINS, ids=", ".join)
 def test_steps(stream, chain):
     dataset, order = stream, list(range(COUNT))
-    for step, reorder in map(STEPS.get, chain):
-        dataset, order = step(dataset), reorder(order) if reorder and order else None
-    rows = list(dataset)
-    assert_intact(rows)
-    assert numbers(rows) == order if order else rows
+    for name in chain:
+        step, reorder = STEPS[name]
+        dataset, order = step(dataset), reorder(order)
+        found = list(dataset)
+        assert_intact(found)
+        if name == "shuffle":
+            assert sorted(numbers(found)) == sorted(order)
+            order = numbers(found)
+        assert numbers(found) == order
 
 
 @pytest.mark.parametrize("name", STEPS)

@@ -5,7 +5,7 @@ import pytest
 
 from tests.support import image_bytes, keys, ours, sound_bytes, text_members, write_tar
 from webdataset_builder import SampleError
-from webdataset_builder._hf import steps
+from webdataset_builder._hf import tables
 
 
 @pytest.mark.parametrize("format", [None, "arrow", "numpy"])
@@ -49,5 +49,5 @@ def test_a_shuffle_buffer_gives_one_order_in_pieces_of_any_size(tmp_path, monkey
     order = keys(shuffled)
     assert sorted(order) == keys(stream)
     assert (order == keys(stream)) == (buffer_size == 1)
-    monkeypatch.setattr(steps, "SHUFFLED_AT_ONCE", 1)
+    monkeypatch.setattr(tables, "SHUFFLED_AT_ONCE", 1)
     assert keys(shuffled) == order

@@ -4,7 +4,6 @@ from typing import Any
 
 from .._media.audio import Sound, read_lossless_sound
 from . import host
-from .features import undecodable
 
 _Decoder: Any = host.torchcodec_audio_decoder()
 
@@ -28,7 +27,7 @@ class AudioDecoder(_Decoder):
         try:
             self._start()
         except (RuntimeError, ValueError) as error:
-            raise undecodable(self._hf_encoded, error) from error
+            raise self._feature.undecodable(self._hf_encoded, error) from error
         return getattr(self, name)
 
     def __getitem__(self, key: str) -> Any:
@@ -38,7 +37,7 @@ class AudioDecoder(_Decoder):
         try:
             return getattr(self.decode_now(), key)
         except (RuntimeError, ValueError) as error:
-            raise undecodable(self._hf_encoded, error) from error
+            raise self._feature.undecodable(self._hf_encoded, error) from error
 
     def decode_if_lossless(self) -> None:
         feature = self._feature

@@ -13,6 +13,8 @@ from .features import Origin, OurMedia, is_reference, is_stored
 
 T = TypeVar("T")
 R = TypeVar("R")
+Tokens = dict[str, Any] | None
+"""Hub tokens by repository, for the media of another dataset that was joined to ours."""
 
 # Smaller members spend their time in Python, where threads only get in each other's way.
 SMALLEST_FOR_THREADS = 4 << 10
@@ -78,9 +80,9 @@ class Demand:
         return value
 
 
-def decode_all(values: list[Any], feature: Any) -> list[Any]:
+def decode_all(values: list[Any], feature: Any, tokens: Tokens = None) -> list[Any]:
     def decode(value: Any) -> Any:
-        return None if value is None else feature.decode_example(value)
+        return None if value is None else feature.decode_example(value, token_per_repo_id=tokens)
 
     if not isinstance(feature, OurMedia):
         return list(map(decode, values))

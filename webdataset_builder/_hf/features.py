@@ -4,7 +4,7 @@ import dataclasses
 import io
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import IO, Any, Self
 
@@ -20,7 +20,8 @@ from .._media.image import image_pixels, open_image
 from .._shards import references
 from .._shards.references import SCHEME, Reference
 from .._storage.access import Access
-from . import host
+
+LISTS = (datasets.List, datasets.LargeList)
 
 
 @dataclass(frozen=True)
@@ -39,22 +40,38 @@ class Origin:
         references.grants.update(self.grants)
 
 
-class Ours:
-    origin = Origin()
+class Member(dict[str, Any]):
+    """An encoded media value that knows the stream it came from, even after a join."""
+
+    stream: dict[str, Any]
+    """The fields of `values.STREAM_FACTS`."""
+
+
+class JsonText(str):
+    """A value that is already encoded, which a str that looks like JSON is not."""
+
+
+class CorruptImageError(SampleError, PIL.UnidentifiedImageError):
+    """Also what stock raises, so that `except OSError` catches it."""
+
+
+class CorruptMediaError(SampleError, RuntimeError):
+    """Also what stock's decoders of sound and video raise."""
+
+
+class LikeParent:
+    """Equal to the feature of `datasets` that it extends."""
 
     def __eq__(self, other: object) -> bool:
-        parent = type(self).__bases__[-1]
+        parent = next(c for c in type(self).__mro__ if c.__module__.startswith("datasets."))
         names = [field.name for field in dataclasses.fields(parent)]
         return isinstance(other, parent) and all(
             getattr(self, n) == getattr(other, n) for n in names
         )
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        # How a spawned worker gets the hooks, and a dataset keeps them after `unregister()`.
-        from .hooks import install
 
-        vars(self).update(state)
-        install()
+class Ours(LikeParent):
+    origin = Origin()
 
 
 class Value(Ours, datasets.Value):
@@ -66,17 +83,24 @@ class Json(Ours, datasets.Json):
     """Exact in both directions. Its parent rounds floats, and takes "123" for a number."""
 
     def encode_example(self, example_data: Any) -> Any:
-        is_text = isinstance(example_data, str) and not self.decode
-        return example_data if example_data is None or is_text else json_text(example_data)
+        if example_data is None or isinstance(example_data, JsonText):
+            return example_data
+        if isinstance(example_data, str) and not self.decode:
+            return JsonText(example_data)
+        return JsonText(json_text(example_data))
 
     def decode_example(self, example_data: Any, token_per_repo_id: Any = None) -> Any:
-        return None if example_data is None else json.loads(example_data)
+        try:
+            return None if example_data is None else json.loads(example_data)
+        except ValueError:  # The parent also stores text such as `007`, which only it can read.
+            return datasets.Json.decode_example(self, example_data)
 
     def cast_storage(self, storage: pa.Array) -> pa.Array:
         values = storage.to_pylist()
         try:
             for text in values:
-                self.decode_example(text)
+                if text is not None:
+                    json.loads(text)
         except (TypeError, ValueError):
             values = [None if value is None else json_text(value) for value in values]
         return pa.array(values, pa.string()).cast(pa.json_())
@@ -84,6 +108,7 @@ class Json(Ours, datasets.Json):
 
 class OurMedia(Ours):
     decode: bool
+    error_class: type[SampleError] = CorruptMediaError
 
     def decode_example(self, value: Any, token_per_repo_id: Any = None) -> Any:
         """None for a corrupt member under `on_error="skip"`."""
@@ -97,11 +122,27 @@ class OurMedia(Ours):
         except (WebDatasetError, ImportError):
             raise
         except Exception as error:  # Decoders raise all manner of errors for corrupt input.
-            problem = undecodable(value, error)
-            if self.origin.on_error == "raise":
+            problem = self.undecodable(value, error)
+            if not self.skips(value):
                 raise problem from error
             logger.warning("Skipped member %r: %s", problem.member, problem.cause)
             return None
+
+    def skips(self, value: dict[str, Any]) -> bool:
+        if isinstance(value, Member):
+            return bool(value.stream["skips"])
+        return self.origin.on_error == "skip"
+
+    def undecodable(self, value: dict[str, Any], error: Exception) -> SampleError:
+        reference = Reference.parse(value["path"]) if is_reference(value) else None
+        member = reference.member if reference else value["path"]
+        return self.error_class(
+            f"the member cannot be decoded: {type(error).__name__}: {error}",
+            f"{bytes_remedy(member or '')}. Otherwise repair it (`webdataset-builder verify "
+            f"--decode` lists all such members), {OR_SKIP}",
+            shard=reference.shard if reference else None,
+            member=member,
+        )
 
     def _decode(self, value: dict[str, Any]) -> Any:
         raise NotImplementedError
@@ -109,6 +150,8 @@ class OurMedia(Ours):
 
 class Image(OurMedia, datasets.Image):
     """`datasets.Image`, with errors that name the member."""
+
+    error_class = CorruptImageError
 
     def _decode(self, value: dict[str, Any]) -> PIL.Image.Image:
         return open_image(_bytes_of(value), self.mode)
@@ -146,7 +189,7 @@ class Audio(OurMedia, datasets.Audio):
         from .audio_decoder import AudioDecoder
 
         decoder = AudioDecoder(_bytes_of(value), value, self)
-        if self.origin.on_error == "skip":
+        if self.skips(value):
             decoder.decode_now()
         return decoder
 
@@ -168,32 +211,77 @@ class Mesh(OurMedia, datasets.Mesh):
         )
 
 
+class ExportedJson(LikeParent, datasets.Json):
+    """Reads exactly. It writes as its parent does, and is pickled as its parent."""
+
+    decode_example = Json.decode_example
+
+    def __deepcopy__(self, _: object) -> Any:
+        return recast(self, ExportedJson)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return datasets.Json, (self.decode, self.id)
+
+
+class ExportedAudio(Audio):
+    """Reads sound where stock's feature would ask for torchcodec."""
+
+
 MEDIA: dict[str, type[Any]] = {"image": Image, "audio": Audio, "video": Video, "mesh": Mesh}
 _OURS: list[type[Any]] = [Value, Json, *MEDIA.values()]
 _SUBCLASSES = {cls.__bases__[-1]: cls for cls in _OURS}
+_SUBCLASSES |= {ExportedJson: Json, ExportedAudio: Audio}
 
 
-def adopt(features: datasets.Features, origin: Origin | None = None) -> datasets.Features:
+def map_leaves(feature: Any, change: Callable[[Any], Any]) -> Any:
+    """A copy of a nested feature, in which `change` has replaced each innermost one."""
+    if isinstance(feature, dict):
+        changed = {key: map_leaves(item, change) for key, item in feature.items()}
+        return datasets.Features(changed) if isinstance(feature, datasets.Features) else changed
+    if isinstance(feature, LISTS):
+        return dataclasses.replace(feature, feature=map_leaves(feature.feature, change))
+    return change(feature)
+
+
+def leaves(feature: Any) -> Iterator[Any]:
+    if isinstance(feature, dict):
+        for item in feature.values():
+            yield from leaves(item)
+    elif isinstance(feature, LISTS):
+        yield from leaves(feature.feature)
+    else:
+        yield feature
+
+
+def recast(feature: Any, cls: type[Any], **attributes: Any) -> Any:
+    """A copy of a feature in a related class."""
+    copy = object.__new__(cls)
+    vars(copy).update(vars(feature), **attributes)
+    return copy
+
+
+def adopt(features: Any, origin: Origin | None = None) -> Any:
     """A copy in our classes. Features that are ours keep their origin unless one is given."""
 
     def adopted(feature: Any) -> Any:
-        cls = type(feature) if isinstance(feature, Ours) else _SUBCLASSES.get(type(feature))
-        if cls is None:
-            return feature
-        ours = object.__new__(cls)
-        vars(ours).update(vars(feature), **({"origin": origin} if origin else {}))
-        return ours
+        cls = _SUBCLASSES.get(type(feature), type(feature) if isinstance(feature, Ours) else None)
+        return recast(feature, cls, **({"origin": origin} if origin else {})) if cls else feature
 
-    return host.visit(features, adopted)
+    return map_leaves(features, adopted)
 
 
 def origin_of(feature: Any) -> Origin | None:
     """None unless one of these features is ours."""
-    if isinstance(feature, dict):
-        return next(filter(None, map(origin_of, feature.values())), None)
-    if hasattr(feature, "feature"):
-        return origin_of(feature.feature)
-    return feature.origin if isinstance(feature, Ours) else None
+    ours = (f for f in leaves(feature) if isinstance(f, Ours) and type(f) is not ExportedAudio)
+    return next((f.origin for f in ours), None)
+
+
+def as_export(features: datasets.Features) -> datasets.Features:
+    """Features that can read our Parquet exports, for a dataset that may well be another's."""
+    classes: dict[type, type] = {datasets.Json: ExportedJson}
+    if not datasets.config.TORCHCODEC_AVAILABLE:
+        classes[datasets.Audio] = ExportedAudio
+    return map_leaves(features, lambda f: recast(f, classes[type(f)]) if type(f) in classes else f)
 
 
 def is_reference(value: Any) -> bool:
@@ -203,18 +291,6 @@ def is_reference(value: Any) -> bool:
 def is_stored(value: Any) -> bool:
     """Whether a value is a member's bytes or a reference to them, and not some other file."""
     return isinstance(value, dict) and (value.get("bytes") is not None or is_reference(value))
-
-
-def undecodable(value: dict[str, Any], error: Exception) -> SampleError:
-    reference = Reference.parse(value["path"]) if is_reference(value) else None
-    member = reference.member if reference else value["path"]
-    return SampleError(
-        f"the member cannot be decoded: {type(error).__name__}: {error}",
-        f"{bytes_remedy(member or '')}. Otherwise repair it (`webdataset-builder verify --decode` "
-        f"lists all such members), {OR_SKIP}",
-        shard=reference.shard if reference else None,
-        member=member,
-    )
 
 
 def _bytes_of(value: dict[str, Any]) -> bytes:

@@ -1,19 +1,15 @@
-"""All that we import from `datasets` beyond its top level. The contract test covers each name."""
+"""All that we rely on in `datasets` beyond its top level, and whether this version still has it."""
 
+import inspect
+import pkgutil
+from collections.abc import Iterator
+from typing import Any
+
+import datasets
 from datasets import packaged_modules
-from datasets.arrow_writer import TypedSequence
 from datasets.builder import Key
 from datasets.data_files import DataFilesDict, DataFilesList, sanitize_patterns
 from datasets.exceptions import DatasetGenerationError
-from datasets.features.features import (
-    _FEATURE_TYPES as FEATURE_TYPES,
-)
-from datasets.features.features import (
-    _ArrayXD as ArrayXD,
-)
-from datasets.features.features import (
-    _visit as visit,
-)
 from datasets.features.features import (
     cast_to_python_objects,
     decode_nested_example,
@@ -23,33 +19,16 @@ from datasets.features.features import (
 )
 from datasets.fingerprint import Hasher
 from datasets.formatting import get_formatter
-from datasets.io import parquet
-from datasets.iterable_dataset import (
-    BufferShuffledExamplesIterable,
-    FormattedExamplesIterable,
-    RebatchedArrowExamplesIterable,
-    SelectColumnsIterable,
-)
-from datasets.iterable_dataset import (
-    _BaseExamplesIterable as BaseExamplesIterable,
-)
+from datasets.iterable_dataset import ExamplesIterable
 from datasets.table import cast_array_to_feature
 from datasets.utils.file_utils import hash_url_to_filename
 
 __all__ = [
-    "FEATURE_TYPES",
-    "ArrayXD",
-    "BaseExamplesIterable",
-    "BufferShuffledExamplesIterable",
     "DataFilesDict",
     "DataFilesList",
     "DatasetGenerationError",
-    "FormattedExamplesIterable",
     "Hasher",
     "Key",
-    "RebatchedArrowExamplesIterable",
-    "SelectColumnsIterable",
-    "TypedSequence",
     "cast_array_to_feature",
     "cast_to_python_objects",
     "decode_nested_example",
@@ -58,12 +37,80 @@ __all__ = [
     "get_nested_type",
     "hash_url_to_filename",
     "packaged_modules",
-    "parquet",
     "require_decoding",
     "sanitize_patterns",
-    "torchcodec_audio_decoder",
-    "visit",
 ]
+
+Node: Any = ExamplesIterable.__base__
+"""A link in the chain of iterables that an `IterableDataset` reads."""
+ArrayXD = datasets.Array2D | datasets.Array3D | datasets.Array4D | datasets.Array5D
+
+# Without one of these, our builder would be passed over, or would write wrong caches.
+_FOR_THE_BUILDER = (
+    "packaged_modules:_PACKAGED_DATASETS_MODULES",
+    "builder:ArrowBasedBuilder._create_builder_config",
+    "builder:ArrowBasedBuilder._download_and_prepare",
+    "builder:ArrowBasedBuilder._prepare_split",
+    "builder:ArrowBasedBuilder._get_examples_iterable_for_split",
+    "iterable_dataset:ExamplesIterable._init_state_dict",
+)
+_FOR_TABLES = (
+    "iterable_dataset:IterableDataset._prepare_ex_iterable_for_iteration",
+    "iterable_dataset:IterableDataset._head",
+    "iterable_dataset:FormattedExamplesIterable._iter_arrow",
+    "iterable_dataset:CyclingMultiSourcesExamplesIterable._get_indices_iterator",
+    "formatting.np_formatter:NumpyFormatter._tensorize",
+    "formatting.np_formatter:NumpyFormatter._recursive_tensorize",
+    "formatting.np_formatter:NumpyFormatter._consolidate",
+)
+_STREAM_ATTRIBUTES = "_ex_iterable _formatting _distributed _token_per_repo_id _starting_state_dict"
+# We do the work of these nodes ourselves. Another parameter would mean that the work has changed.
+_NODE_PARAMETERS = {
+    "BufferShuffledExamplesIterable": "ex_iterable buffer_size generator",
+    "CyclingMultiSourcesExamplesIterable": "ex_iterables stopping_strategy",
+    "FormattedExamplesIterable": (
+        "ex_iterable formatting features token_per_repo_id force_convert_to_python"
+    ),
+    "HorizontallyConcatenatedMultiSourcesExamplesIterable": "ex_iterables",
+    "RandomlyCyclingMultiSourcesExamplesIterable": (
+        "ex_iterables generator probabilities stopping_strategy"
+    ),
+    "RebatchedArrowExamplesIterable": (
+        "ex_iterable batch_size drop_last_batch force_convert_to_arrow"
+    ),
+    "RepeatExamplesIterable": "ex_iterable num_times",
+    "SelectColumnsIterable": "ex_iterable column_names",
+    "SkipExamplesIterable": "ex_iterable n block_sources_order_when_shuffling split_when_sharding",
+    "StepExamplesIterable": "ex_iterable step offset",
+    "TakeExamplesIterable": "ex_iterable n block_sources_order_when_shuffling split_when_sharding",
+    "VerticallyConcatenatedMultiSourcesExamplesIterable": "ex_iterables",
+}
+
+
+def find(path: str) -> Any:
+    """What `module:name` names inside `datasets`, or None if this version lacks it."""
+    try:
+        return pkgutil.resolve_name(f"datasets.{path}")
+    except (ImportError, AttributeError):
+        return None
+
+
+def builder_changes() -> list[str]:
+    """What our builder cannot do without, and this version lacks."""
+    return [path for path in _FOR_THE_BUILDER if find(path) is None]
+
+
+def stream_changes() -> Iterator[str]:
+    """What this version has changed that streams of tables rely on. Streams of rows do not."""
+    yield from (path for path in _FOR_TABLES if find(path) is None)
+    assigned = inspect.unwrap(datasets.IterableDataset.__init__).__code__.co_names
+    for name in _STREAM_ATTRIBUTES.split():
+        if name not in assigned:
+            yield f"iterable_dataset:IterableDataset.{name}"
+    for name, parameters in _NODE_PARAMETERS.items():
+        node = find(f"iterable_dataset:{name}")
+        if node is None or list(inspect.signature(node).parameters) != parameters.split():
+            yield f"iterable_dataset:{name}"
 
 
 def torchcodec_audio_decoder() -> type:

@@ -2,18 +2,13 @@
 
 import re
 import threading
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import datasets
-from packaging.specifiers import SpecifierSet
-
-from . import hooks, host, webdataset
+from . import host, seam, webdataset
 from .patches import Patches, Stock
 
-SUPPORTED_DATASETS = SpecifierSet(">=5.0.1,<5.3")
 # `x.tar.gz` and its like already count as `.tar`.
 SHORT_SUFFIXES = (".tgz", ".tbz2", ".txz", ".tzst")
 _SHARD = re.compile(r"(.*)\.(tar(\.(gz|bz2|xz|zst|lz4))?|tgz|tbz2|txz|tzst)")
@@ -32,7 +27,7 @@ def register() -> None:
 def unregister() -> None:
     """Undoes `register`. Datasets that are already loaded keep working."""
     _release(register)
-    hooks.uninstall()
+    seam.uninstall()
 
 
 @contextmanager
@@ -46,13 +41,7 @@ def registered() -> Iterator[None]:
 
 
 def _hold(holder: object) -> None:
-    if not SUPPORTED_DATASETS.contains(datasets.__version__, prereleases=True):
-        warnings.warn(
-            f"webdataset-builder supports datasets{SUPPORTED_DATASETS}, but "
-            f"{datasets.__version__} is installed. Install a supported version.",
-            stacklevel=3,
-        )
-    hooks.install()
+    seam.install()
     with _lock:
         if not _holders:
             _route()
@@ -71,10 +60,10 @@ def _route() -> None:
     entry = webdataset.__name__, webdataset.CACHE_FORMAT
     _routes.set_item(tables._PACKAGED_DATASETS_MODULES, "webdataset", entry)
     for suffix in SHORT_SUFFIXES:
-        _routes.set_item(tables._EXTENSION_TO_MODULE, suffix, ("webdataset", {}))
-        _routes.append(tables._MODULE_TO_EXTENSIONS["webdataset"], suffix)
-        _routes.append(tables._ALL_ALLOWED_EXTENSIONS, suffix)
-    _routes.wrap(datasets.load, "infer_module_for_data_files_list", _infer_without_sidecars)
+        _routes.set_item(getattr(tables, "_EXTENSION_TO_MODULE", {}), suffix, ("webdataset", {}))
+        _routes.append(getattr(tables, "_MODULE_TO_EXTENSIONS", {}).get("webdataset", []), suffix)
+        _routes.append(getattr(tables, "_ALL_ALLOWED_EXTENSIONS", []), suffix)
+    _routes.wrap("load:infer_module_for_data_files_list", _infer_without_sidecars)
 
 
 def _infer_without_sidecars(

@@ -2,14 +2,15 @@
 
 from collections.abc import Generator
 from contextlib import closing
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import datasets
 import pyarrow as pa
 
 from .._errors import WebDatasetError
-from .decoding import Demand, decode_all, decode_in_order, name_sample, pace_for
-from .features import OurMedia
+from .decoding import Demand, Tokens, decode_all, decode_in_order, name_sample, pace_for
+from .features import Member, OurMedia
 from .tensors import Tensors
 from .values import Row, as_dicts, needs_decoding, one_array, python_values
 
@@ -17,16 +18,28 @@ ROWS_AT_ONCE = 1024
 BYTES_AT_ONCE = 8 << 20
 
 
+class Skipped(NamedTuple):
+    """Stands for a row that is left out because its media are corrupt."""
+
+    refills: bool
+    """Whether another row is repeated in its place, so that ranks stay equal."""
+
+    @staticmethod
+    def of(value: Any) -> "Skipped":
+        return Skipped(isinstance(value, Member) and value.stream["refills"])
+
+
 class RowMaker:
-    def __init__(self, features: datasets.Features | None, tensors: Tensors | None) -> None:
-        self._features, self._tensors = features, tensors
+    def __init__(
+        self, features: datasets.Features | None, tensors: Tensors | None, tokens: Tokens
+    ) -> None:
+        self._features, self._tensors, self._tokens = features, tensors, tokens
         self._media = {name: f for name, f in (features or {}).items() if needs_decoding(f)}
         origins = (f.origin for f in self._media.values() if isinstance(f, OurMedia))
         self._origin = next(origins, OurMedia.origin)
         self._demands = {name: Demand() for name in self._media}
 
-    def rows(self, table: pa.Table) -> Generator[Row | None, None, None]:
-        """None stands for a row that is skipped because its media are corrupt."""
+    def rows(self, table: pa.Table) -> Generator[Row | Skipped, None, None]:
         by_size = len(table) * BYTES_AT_ONCE // (table.nbytes + 1) if len(table) > 64 else 64
         count = max(1, min(ROWS_AT_ONCE, by_size))
         for start in range(0, len(table), count):
@@ -38,22 +51,26 @@ class RowMaker:
 
     def _encoded(self, table: pa.Table) -> list[Row]:
         types: dict[str, Any] = self._features or dict.fromkeys(table.column_names)
+        decode = partial(decode_all, tokens=self._tokens)
         columns = [
-            python_values(one_array(table[name]), f, None if name in self._media else decode_all)
+            python_values(one_array(table[name]), f, None if name in self._media else decode)
             for name, f in types.items()
         ]
         return as_dicts(list(types), columns, len(table))
 
-    def _decoded(self, rows: list[Row]) -> Generator[Row | None, None, None]:
+    def _decoded(self, rows: list[Row]) -> Generator[Row | Skipped, None, None]:
         pace = pace_for([rows[0][name] for name in self._media], self._origin)
         with closing(decode_in_order(self._decode, rows, pace)) as decoded:
             for row in decoded:
-                media = [(demand, row[name]) for name, demand in self._demands.items() if row]
-                yield self._tensors.value(row) if self._tensors and row else row
+                if isinstance(row, Skipped):
+                    yield row
+                    continue
+                media = [(demand, row[name]) for name, demand in self._demands.items()]
+                yield self._tensors.value(row) if self._tensors else row
                 for demand, value in media:
                     demand.note(value)
 
-    def _decode(self, encoded: Row) -> Row | None:
+    def _decode(self, encoded: Row) -> Row | Skipped:
         row = dict(encoded)  # A copy, so that its pixels go when its user lets go of it.
         for name, feature in self._media.items():
             if (value := row[name]) is None:
@@ -62,11 +79,11 @@ class RowMaker:
                 if self._tensors:
                     value = self._tensors.decode(value, feature)
                 else:
-                    value = feature.decode_example(value)
+                    value = feature.decode_example(value, token_per_repo_id=self._tokens)
             except WebDatasetError as error:
                 name_sample(error, row)
                 raise
-            if value is None:
-                return None
+            if value is None and isinstance(feature, OurMedia) and feature.skips(row[name]):
+                return Skipped.of(row[name])
             row[name] = self._demands[name].meet(value)
         return row

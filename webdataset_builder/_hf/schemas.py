@@ -36,9 +36,7 @@ from .._columns.types import (
 from .._errors import SchemaError
 from .._tar.keys import KEY, URL
 from . import host
-from .features import MEDIA, Json, Value
-
-LISTS = (datasets.List, datasets.LargeList)
+from .features import LISTS, MEDIA, Json, Value
 
 
 def features_of(schema: Schema, card: datasets.Features | None = None) -> datasets.Features:

@@ -2,89 +2,99 @@
 
 import copy
 import weakref
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import datasets
 import numpy as np
 import pyarrow as pa
 
-from .._reader.batch import Batch
 from .._stream.checkpoint import Checkpoint
 from .._stream.stream import Stream
 from . import host
-from .features import Origin
+from .features import Origin, adopt
 from .schemas import conformed
-from .values import as_dicts, one_array, python_values
+from .states import Batch, Batches, Progress, State
+from .values import Row, as_dicts, one_array, python_values, tagged, untagged
 
 
-class ShardsIterable(host.BaseExamplesIterable):
+class ShardsIterable(host.Node):
     """Declares no features, so that `datasets` decodes as late as it can: after a shuffle buffer,
-    and after rows and columns were dropped."""
+    and after rows and columns were dropped.
+
+    Without `has_tables` it offers only rows, as stock's builder does, which any host can read.
+    """
 
     def __init__(
-        self, stream: Stream, features: datasets.Features, origin: Origin, takes_epoch: bool = False
+        self, stream: Stream, features: datasets.Features, origin: Origin, has_tables: bool
     ) -> None:
         super().__init__()
-        self.stream, self.origin = stream, origin
-        self._features, self._takes_epoch = features, takes_epoch
+        self.stream, self.origin, self.has_tables = stream, origin, has_tables
+        self._features = features
+        self._takes_epoch = False
         self._sleep_on_threads_shutdown = False
 
     @property
-    def iter_arrow(self) -> Callable[[], Iterator[tuple[Any, pa.Table]]]:
-        from .hooks import install
-
-        install()  # `datasets` asks for this before every pass, also after `unregister()`.
-        return self._iter_arrow
+    def skips(self) -> bool:
+        return self.origin.on_error == "skip"
 
     @property
     def num_shards(self) -> int:
         return self.stream.share_count
 
-    def _iter_arrow(self) -> Iterator[tuple[Any, pa.Table]]:
-        state = self._state_dict or self._init_state_dict()
-        with closing(self._batches(state)) as batches:
-            for table, _, after in batches:
-                state.update(self._state(after(len(table))))
-                yield (lambda rows, after=after: self._state(after(rows))), table
+    @property
+    def iter_arrow(self) -> Callable[[], Iterator[tuple[int, pa.Table]]] | None:
+        return self._iter_arrow if self.has_tables else None
 
-    def __iter__(self) -> Iterator[tuple[int, dict[str, Any]]]:
-        state, features = self._state_dict or self._init_state_dict(), self._features
-        with closing(self._batches(state)) as batches:
-            for table, _, after in batches:
-                columns = [
-                    python_values(one_array(table[name]), features[name]) for name in features
-                ]
-                for done, row in enumerate(as_dicts(list(features), columns, len(table)), 1):
-                    state.update(self._state(after(done)))
-                    yield 0, row
+    def _iter_arrow(self) -> Iterator[tuple[int, pa.Table]]:
+        progress = self._progress()
+        for batch in self.batches(progress.read()):
+            progress.follow(batch)
+            yield 0, untagged(batch.table)
 
-    def _batches(self, state: dict[str, Any]) -> Generator[Batch[Checkpoint], None, None]:
-        if state["version"] != 1 and state["checkpoint"] is None:
-            state = state | {"checkpoint": self.stream.start.as_json()}
+    def __iter__(self) -> Iterator[tuple[int, Row]]:
+        progress, features = self._progress(), self._features
+        for table, after in self.batches(progress.read()):
+            columns = [python_values(one_array(table[name]), features[name]) for name in features]
+            for number, row in enumerate(as_dicts(list(features), columns, len(table)), 1):
+                progress.now = partial(after, number)
+                yield 0, row
+
+    def batches(self, state: State) -> Batches:
         schema = self._features.arrow_schema
+        facts = {"skips": self.skips, "refills": self.stream.refills}
         with closing(self.stream.batches(self.stream.checkpoint(state))) as batches:
             # At exit, Python would close an unfinished pass only after emptying our modules.
             weakref.finalize(batches, _close, weakref.ref(batches))
             for batch in batches:
-                yield batch._replace(table=conformed(batch.table, self._features, schema))
+                table = tagged(conformed(batch.table, self._features, schema), facts)
+                yield Batch(table, partial(self._state_after, batch.after))
 
-    def _init_state_dict(self) -> dict[str, Any]:
-        self._state_dict = self._state(self.stream.start) | {"checkpoint": None}
+    def _state_after(self, after: Callable[[int], Checkpoint], rows: int) -> State:
+        return self.stream.state(after(rows))
+
+    def _init_state_dict(self) -> Progress:
+        self._state_dict = Progress(self._start)
         return self._state_dict
 
-    def _state(self, checkpoint: Checkpoint) -> dict[str, Any]:
-        """`datasets` loads only the keys that a state already has, so version 1's are there too."""
-        return self.stream.state(checkpoint) | {"shards": None, "rows": 0}
+    def _progress(self) -> Progress:
+        """A copy of a node has a plain dict in its place, until `datasets` begins a pass."""
+        return self._state_dict if isinstance(self._state_dict, Progress) else Progress(self._start)
+
+    def _start(self) -> State:
+        return self.stream.state(self.stream.start)
 
     def shuffle_data_sources(self, generator: np.random.Generator) -> "ShardsIterable":
         listed = list(self.stream.listed)
         order = list(range(len(listed)))
         copy.deepcopy(generator).shuffle(order)
         stream = replace(self.stream, listed=[listed[number] for number in order])
-        return ShardsIterable(stream, self._features, self.origin, takes_epoch=True)
+        shuffled = self._over(stream)
+        shuffled._takes_epoch = True
+        return shuffled
 
     def shift_rngs(self, value: int) -> "ShardsIterable":
         """Right after a shuffle, `value` is the epoch. After sharding, it is a worker's number."""
@@ -100,7 +110,7 @@ class ShardsIterable(host.BaseExamplesIterable):
         return self._over(self.stream.resharded())
 
     def _over(self, stream: Stream) -> "ShardsIterable":
-        return ShardsIterable(stream, self._features, self.origin)
+        return ShardsIterable(stream, self._features, self.origin, self.has_tables)
 
 
 def _close(reference: Callable[[], Any]) -> None:
@@ -108,12 +118,28 @@ def _close(reference: Callable[[], Any]) -> None:
         generator.close()
 
 
-def sources_of(iterable: Any) -> Iterator[ShardsIterable]:
-    """Our iterables at the bottom of a chain of those of `datasets`."""
-    if isinstance(iterable, ShardsIterable):
-        yield iterable
-    elif hasattr(iterable, "ex_iterable"):
-        yield from sources_of(iterable.ex_iterable)
+def nodes_below(node: Any) -> list[Any]:
+    return [node.ex_iterable] if hasattr(node, "ex_iterable") else getattr(node, "ex_iterables", [])
+
+
+def sources_of(chain: Any) -> Iterator[ShardsIterable]:
+    return (node for node in _innermost(chain) if isinstance(node, ShardsIterable))
+
+
+def adopted(features: datasets.Features, chain: Any) -> datasets.Features:
+    """Features to decode a chain's rows with.
+
+    Media that went through a user's function have lost their tag. They are skipped when corrupt
+    only if every dataset in the chain skips.
+    """
+    origin = next((source.origin for source in sources_of(chain)), Origin())
+    all_skip = all(isinstance(node, ShardsIterable) and node.skips for node in _innermost(chain))
+    return adopt(features, origin if all_skip else replace(origin, on_error="raise"))
+
+
+def _innermost(chain: Any) -> Iterator[Any]:
+    if below := nodes_below(chain):
+        for node in below:
+            yield from _innermost(node)
     else:
-        for inner in getattr(iterable, "ex_iterables", ()):
-            yield from sources_of(inner)
+        yield chain

@@ -1,58 +1,70 @@
-"""Steps of a stream that leave its media encoded.
+"""Our nodes in a stream's chain. They leave media encoded, and keep no state of their own.
 
-Those of `datasets` work on decoded rows. They would decode what is then dropped, and fill a
+The steps of `datasets` work on decoded rows. They would decode what is then dropped, and fill a
 later shuffle buffer with pixels.
 """
 
 import copy
 from collections.abc import Callable, Iterator
-from itertools import chain, islice
+from functools import cached_property
 from typing import Any, Self
 
 import datasets
 import numpy as np
 import pyarrow as pa
 
-from .._columns.take import take_each
+from .._tar.buffers import Ints
 from . import host
-from .casts import cast_table, cast_value
+from .casts import cast_rows, cast_table, cast_value
+from .decoding import Tokens
+from .features import leaves, map_leaves, recast
+from .source import adopted, sources_of
 from .values import Row, one_array, python_values
 
-SHUFFLED_AT_ONCE = 8 << 20
 
-
-class Step(host.BaseExamplesIterable):
-    """Gives one table for each table of the chain below, whose state is therefore its own."""
+class Link(host.Node):
+    """A node above one other, to which it leaves shuffling and sharding."""
 
     def __init__(self, ex_iterable: Any) -> None:
         super().__init__()
         self.ex_iterable = ex_iterable
 
     @property
+    def num_shards(self) -> Any:
+        return self.ex_iterable.num_shards
+
+    def shuffle_data_sources(self, *arguments: Any, **keywords: Any) -> Self:
+        return self._over(self.ex_iterable.shuffle_data_sources(*arguments, **keywords))
+
+    def shard_data_sources(self, *arguments: Any, **keywords: Any) -> Self:
+        return self._over(self.ex_iterable.shard_data_sources(*arguments, **keywords))
+
+    def reshard_data_sources(self, *arguments: Any, **keywords: Any) -> Self:
+        return self._over(self.ex_iterable.reshard_data_sources(*arguments, **keywords))
+
+    def _over(self, ex_iterable: Any) -> Self:
+        link = copy.copy(self)
+        link.ex_iterable, link._state_dict = ex_iterable, None
+        return link
+
+
+class Step(Link):
+    """Works on each table by itself, or on each row where the chain below has no tables."""
+
+    def apply(self, table: pa.Table) -> tuple[pa.Table, Ints | None]:
+        """The new table, and which rows of the old one it has. None stands for all."""
+        raise NotImplementedError
+
+    @property
     def iter_arrow(self) -> Any:
         return self.ex_iterable.iter_arrow and self._iter_arrow
 
-    @property
-    def num_shards(self) -> Any:
-        return self.ex_iterable.num_shards
+    def _iter_arrow(self) -> Iterator[tuple[Any, pa.Table]]:
+        return ((key, self.apply(table)[0]) for key, table in self.ex_iterable.iter_arrow())
 
     def _init_state_dict(self) -> Any:
         self._state_dict = self.ex_iterable._init_state_dict()
         return self._state_dict
-
-    def shuffle_data_sources(self, generator: np.random.Generator) -> Self:
-        return self._over(self.ex_iterable.shuffle_data_sources(generator))
-
-    def shard_data_sources(self, num_shards: int, index: int, contiguous: bool = True) -> Self:
-        return self._over(self.ex_iterable.shard_data_sources(num_shards, index, contiguous))
-
-    def reshard_data_sources(self) -> Self:
-        return self._over(self.ex_iterable.reshard_data_sources())
-
-    def _over(self, ex_iterable: Any) -> Self:
-        step = copy.copy(self)
-        step.ex_iterable, step._state_dict = ex_iterable, None
-        return step
 
 
 class Rename(Step):
@@ -66,10 +78,9 @@ class Rename(Step):
         for key, row in self.ex_iterable:
             yield key, {new: row.get(old) for old, new in self._names.items()}
 
-    def _iter_arrow(self) -> Iterator[tuple[Any, pa.Table]]:
-        for key, table in self.ex_iterable.iter_arrow():
-            kept = [name for name in self._names if name in table.column_names]
-            yield key, table.select(kept).rename_columns([self._names[name] for name in kept])
+    def apply(self, table: pa.Table) -> tuple[pa.Table, None]:
+        kept = [name for name in self._names if name in table.column_names]
+        return table.select(kept).rename_columns([self._names[name] for name in kept]), None
 
 
 class Filter(Step):
@@ -79,41 +90,88 @@ class Filter(Step):
         self, ex_iterable: Any, function: Callable[..., Any], inputs: datasets.Features
     ) -> None:
         super().__init__(ex_iterable)
-        self._function, self._inputs = function, inputs
+        self._function, self._inputs, self._schema = function, inputs, inputs.arrow_schema
 
     def __iter__(self) -> Iterator[tuple[Any, Row]]:
         for key, row in self.ex_iterable:
             if self._function(*(cast_value(row.get(n), f) for n, f in self._inputs.items())):
                 yield key, row
 
-    def _iter_arrow(self) -> Iterator[tuple[Any, pa.Table]]:
-        inputs, schema = self._inputs, self._inputs.arrow_schema
-        for key, table in self.ex_iterable.iter_arrow():
-            given = cast_table(table, inputs, schema)
-            columns = [python_values(one_array(given[name]), inputs[name]) for name in inputs]
-            mask = list(map(bool, map(self._function, *columns)))
-            yield key, table.filter(pa.array(mask, pa.bool_()))
+    def apply(self, table: pa.Table) -> tuple[pa.Table, Ints]:
+        given = cast_table(table, self._inputs, self._schema)
+        columns = [python_values(one_array(given[n]), f) for n, f in self._inputs.items()]
+        mask = np.fromiter(map(bool, map(self._function, *columns)), bool, len(table))
+        return table.filter(mask), np.flatnonzero(mask)
 
 
-def buffer_shuffled(
-    tables: Iterator[pa.Table], size: int, generator: np.random.Generator
-) -> Iterator[pa.Table]:
-    """Whenever `size` rows are held, hands out a random half of them."""
-    held: list[pa.Table] = []
-    count = 0
-    for table in chain(tables, [None]):
-        if table is not None:
-            held.append(table)
-            count += len(table)
-        if count >= size or (count and table is None):
-            buffer, order = pa.concat_tables(held), generator.permutation(count)
-            count = 0 if table is None else size // 2
-            step = max(1, len(order) * SHUFFLED_AT_ONCE // (buffer.nbytes + 1))
-            leaving, staying = (
-                [rows[start : start + step] for start in range(0, len(rows), step)]
-                for rows in np.split(order, [len(order) - count])
-            )
-            taken = take_each(buffer, leaving + staying)
-            yield from islice(taken, len(leaving))
-            held = list(taken)
-            del buffer
+class Align(Step):
+    """Brings one dataset of a join to the features of the join.
+
+    `datasets` does so only at the end of the chain, and judges all rows by the first dataset's.
+    """
+
+    def __init__(
+        self, ex_iterable: Any, join: Any, features: datasets.Features, tokens: Tokens
+    ) -> None:
+        super().__init__(ex_iterable)
+        self._joined, self._tokens = adopted(features, ex_iterable), tokens
+        self._pads = not kind_of(join).startswith("Horizontally")
+        # If the first dataset's rows are decoded, `datasets` decodes none of the join's.
+        self._decodes = join.is_typed and not all(node.is_typed for node in join.ex_iterables)
+
+    @property
+    def is_typed(self) -> Any:
+        return self.ex_iterable.is_typed
+
+    @property
+    def features(self) -> Any:
+        return self.ex_iterable.features
+
+    def __iter__(self) -> Iterator[tuple[Any, Row]]:
+        rows = iter(self.ex_iterable)
+        if self.is_typed:
+            blank = dict.fromkeys(self._joined if self._decodes and self._pads else ())
+            return ((key, blank | row) for key, row in rows)
+        if not any(sources_of(self)):
+            rows = self._with_json_parsed(rows)
+        return cast_rows(rows, self._joined, self._tokens, self._pads) if self._decodes else rows
+
+    def _with_json_parsed(self, rows: Iterator[tuple[Any, Row]]) -> Iterator[tuple[Any, Row]]:
+        """Another builder's rows may hold JSON as text, which stock's feature tells from a str."""
+        stock = {
+            name: map_leaves(feature, lambda f: datasets.Json() if _is_json(f) else None)
+            for name, feature in self._joined.items()
+            if any(map(_is_json, leaves(feature)))
+        }
+        for key, row in rows:
+            yield key, row | {n: cast_value(row[n], f) for n, f in stock.items() if n in row}
+
+    def apply(self, table: pa.Table) -> tuple[pa.Table, None]:
+        present = set(table.column_names)
+        schema = pa.schema(field for field in self._schema if self._pads or field.name in present)
+        return cast_table(table, self._joined, schema), None
+
+    @cached_property
+    def _schema(self) -> pa.Schema:
+        return self._joined.arrow_schema
+
+
+def aligned(chain: Any, features: datasets.Features | None, tokens: Tokens) -> Any:
+    """The chain with an `Align` above each of its datasets, if it ends in a new join."""
+
+    def align(node: Any) -> Any:
+        if kind_of(node) == "RebatchedArrowExamplesIterable":  # A join looks for these.
+            return recast(node, type(node), ex_iterable=align(node.ex_iterable))
+        return node if isinstance(node, Align) else Align(node, chain, features, tokens)
+
+    if not (features and hasattr(chain, "ex_iterables")):
+        return chain
+    return recast(chain, type(chain), ex_iterables=list(map(align, chain.ex_iterables)))
+
+
+def kind_of(node: Any) -> str:
+    return type(node).__name__
+
+
+def _is_json(feature: Any) -> bool:
+    return isinstance(feature, datasets.Json) and feature.decode

@@ -4,6 +4,7 @@ The results are those of `datasets`, which converts each row and then each batch
 This spares its walk through every value, and converts whole columns where they are regular.
 """
 
+from functools import partial
 from typing import Any
 
 import datasets
@@ -11,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from . import host
-from .decoding import decode_all, decode_in_order, pace_for
+from .decoding import Tokens, decode_all, decode_in_order, pace_for
 from .features import Image, is_stored
 from .values import array_layout, needs_decoding, python_values
 
@@ -19,8 +20,8 @@ FAST_FORMATS = ("torch", "jax", "numpy")
 
 
 class Tensors:
-    def __init__(self, format_type: str) -> None:
-        self._format = format_type
+    def __init__(self, format_type: str, tokens: Tokens) -> None:
+        self._format, self._tokens = format_type, tokens
         self._formatter = host.get_formatter(format_type)
 
     def value(self, value: Any, is_row: bool = True) -> Any:
@@ -41,21 +42,21 @@ class Tensors:
 
     def decode(self, value: Any, feature: Any) -> Any:
         """A decoded member for `value`. Images skip Pillow's object where they can."""
-        if isinstance(feature, Image) and is_stored(value) and self._format in FAST_FORMATS:
+        if _gives_pixels(feature) and is_stored(value) and self._format in FAST_FORMATS:
             pixels = feature.guarded(feature.pixels, value)
             return None if pixels is None else _Pixels(pixels)
-        return feature.decode_example(value)
+        return feature.decode_example(value, token_per_repo_id=self._tokens)
 
     def column(self, array: pa.Array, feature: Any) -> Any:
         block = None if array.null_count else _block(array, feature)
         if block is not None and (self._format != "jax" or _fits_jax(block)):
             column = self._formatter._tensorize(block)
             return column.copy() if column is block else column  # Arrow's memory is read-only.
-        if isinstance(feature, Image) and needs_decoding(feature):
+        if _gives_pixels(feature) and needs_decoding(feature):
             values = python_values(array, feature)
             if all(map(is_stored, values)):
                 return self._images(values, feature)
-        return self._batch(python_values(array, feature, decode_all))
+        return self._batch(python_values(array, feature, partial(decode_all, tokens=self._tokens)))
 
     def _batch(self, values: list[Any]) -> Any:
         if self._format == "numpy":
@@ -113,6 +114,11 @@ class _Pixels:
 
     def __init__(self, array: Any) -> None:
         self.array = array
+
+
+def _gives_pixels(feature: Any) -> bool:
+    """Whether `Image.pixels` equals the decoded image, which a user's subclass may change."""
+    return isinstance(feature, Image) and type(feature).decode_example is Image.decode_example
 
 
 def _block(array: pa.Array, feature: Any) -> Any:

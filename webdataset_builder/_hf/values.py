@@ -12,10 +12,16 @@ import pyarrow.compute as pc
 
 from .._columns.types import MEDIA_STORAGE
 from .._tar.buffers import Ints
-from .schemas import LISTS, array_ndim
+from .features import LISTS, Member, leaves
+from .schemas import array_ndim
 
 Row = dict[str, Any]
 DecodeAll = Callable[[list[Any], Any], list[Any]]
+
+# Inside a stream, each media value carries these facts about the stream that it came from.
+# They become `Member.stream`, and are taken off before a table reaches a user.
+STREAM_FACTS = pa.struct({"skips": pa.bool_(), "refills": pa.bool_()})
+TAGGED_MEDIA = pa.struct([*MEDIA_STORAGE, ("stream", STREAM_FACTS)])
 
 
 def python_values(array: pa.Array, feature: Any, decode_all: DecodeAll | None = None) -> list[Any]:
@@ -40,14 +46,60 @@ def python_values(array: pa.Array, feature: Any, decode_all: DecodeAll | None = 
         stops = pc.list_value_length(array).to_numpy().cumsum().tolist()
         return [items[start:stop] for start, stop in pairwise([0, *stops])]
     if isinstance(feature, datasets.Json):
-        texts: list[Any] = array.to_pylist()
-        return list(map(json.loads, texts)) if feature.decode else texts
-    if array.type == MEDIA_STORAGE:
-        columns = [child.to_pylist() for child in array.flatten()]
+        return _parsed(array.to_pylist(), feature)
+    if array.type in (MEDIA_STORAGE, TAGGED_MEDIA):
+        columns = [array.field(name).to_pylist() for name in MEDIA_STORAGE.names]
         values = as_dicts(MEDIA_STORAGE.names, columns, len(array))
+        if array.type == TAGGED_MEDIA and needs_decoding(feature):
+            values = list(map(_member, values, array.field("stream").to_pylist()))
     else:
         values = array.to_pylist()
     return decode_all(values, feature) if decode_all and needs_decoding(feature) else values
+
+
+def _parsed(texts: list[str], feature: Any) -> list[Any]:
+    try:
+        return list(map(json.loads, texts)) if feature.decode else texts
+    except ValueError:
+        return list(map(feature.decode_example, texts))
+
+
+def _member(value: Row, stream: dict[str, Any] | None) -> Row:
+    if stream is None:
+        return value
+    member = Member(value)
+    member.stream = stream
+    return member
+
+
+def tagged(table: pa.Table, facts: dict[str, Any]) -> pa.Table:
+    """The table with `facts` in each of its media values."""
+    scalar = pa.scalar(facts, STREAM_FACTS)
+
+    def tag(media: pa.StructArray) -> pa.StructArray:
+        return _struct([*media.flatten(), pa.repeat(scalar, len(media))], TAGGED_MEDIA, media)
+
+    return change_columns(table, MEDIA_STORAGE, tag)
+
+
+def untagged(table: pa.Table) -> pa.Table:
+    return change_columns(table, TAGGED_MEDIA, lambda m: _struct(m.flatten()[:2], MEDIA_STORAGE, m))
+
+
+def change_columns(
+    table: pa.Table, type_: pa.DataType, change: Callable[[pa.Array], pa.Array]
+) -> pa.Table:
+    """The table with `change` applied to each chunk of the columns of one type."""
+    for number, field in enumerate(table.schema):
+        if field.type == type_:
+            chunks = table.column(number).chunks or [pa.array([], type_)]
+            table = table.set_column(number, field.name, pa.chunked_array(map(change, chunks)))
+    return table
+
+
+def _struct(children: list[pa.Array], type_: pa.DataType, like: pa.Array) -> pa.StructArray:
+    mask = like.is_null() if like.null_count else None
+    return pa.StructArray.from_arrays(children, fields=list(type_), mask=mask)
 
 
 def as_dicts(keys: list[str], columns: list[list[Any]], count: int) -> list[dict[str, Any]]:
@@ -61,9 +113,7 @@ def needs_decoding(feature: Any) -> bool:
 
 
 def holds_media(feature: Any) -> bool:
-    if isinstance(feature, dict):
-        return any(map(holds_media, feature.values()))
-    return holds_media(feature.feature) if isinstance(feature, LISTS) else needs_decoding(feature)
+    return any(map(needs_decoding, leaves(feature)))
 
 
 def json_as_text(value: Any, feature: Any) -> Any:

@@ -25,7 +25,8 @@ from .._storage.patterns import without_sidecars
 from .._storage.storage import is_local
 from .._stream.counts import known_count
 from .._stream.stream import Stream
-from . import hooks, host
+from . import host, seam
+from .cached import require_embedding
 from .config import CACHE_OPTIONS, FORMAT_OPTIONS, WebDatasetConfig, access_with, options_of
 from .downloads import local_copies
 from .features import Origin, adopt
@@ -49,15 +50,21 @@ class WebDataset(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
     BUILDER_CONFIG_CLASS = WebDatasetConfig
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        hooks.install()
+        seam.install()
         # Taken now, because the parent replaces `info` with that of an existing cache.
         self._declared = kwargs.get("features")
         self._card = copy.deepcopy(kwargs.get("info")) or datasets.DatasetInfo()
         super().__init__(*args, **kwargs)
         self._options = options_of(self.config)
         Selection(self._options)  # Checks `columns` and `decoders` before any shard is opened.
+        if self._options.media == "reference":
+            require_embedding()
         self._connect(self.token, self.storage_options)
         self.info.features = self.info.features and adopt(self.info.features, self._origin)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        seam.install()  # A spawned process that writes Parquet has references to embed.
+        super().__setstate__(state)
 
     def _create_builder_config(
         self, config_name: str | None = None, **kwargs: Any
@@ -159,7 +166,8 @@ class WebDataset(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
 
     def _iterable(self, shards: list[Shard]) -> ShardsIterable:
         stream = Stream.of(self._reader, shards, self._schema)
-        return ShardsIterable(stream, self.info.features, self._origin)
+        has_tables = not any(host.stream_changes())
+        return ShardsIterable(stream, self.info.features, self._origin, has_tables)
 
     # Caches
 

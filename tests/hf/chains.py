@@ -1,0 +1,290 @@
+"""Random chains of steps, formats and joins, and all that a user can observe of their result.
+
+This runs under both builders, so it must not import our package. As a script, it records stock's
+results: `python -m tests.hf.chains FOLDER FIRST_SEED COUNT`.
+"""
+
+import json
+import pickle
+import random
+import sys
+from functools import cache
+from itertools import islice
+from pathlib import Path
+
+import datasets
+import pandas as pd
+import pyarrow as pa
+from datasets import Features, Value
+from datasets.distributed import split_dataset_by_node
+
+from tests.hf.compare import described, listed
+
+SHARD_SETS = ("plain", "reordered", "other")
+FORMATS = (None, "numpy", "torch", "arrow", "pandas")
+OTHER_FEATURES = Features(cls=Value("int64"), png=datasets.Image(), meta=datasets.Json())
+
+
+def other_rows(folder):
+    png = Path(folder, "other.png").read_bytes()
+    for n in range(5):
+        yield {"cls": 100 + n, "png": {"bytes": png, "path": None}, "meta": {"k": [n, "x"]}}
+
+
+@cache
+def loaded(folder, name, streaming):
+    options = {"split": "train", "streaming": streaming, "cache_dir": f"{folder}/cache-{BUILDER}"}
+    if name in SHARD_SETS:
+        return datasets.load_dataset("webdataset", data_files=f"{folder}/{name}-*.tar", **options)
+    if name == "generator" and streaming:
+        return datasets.IterableDataset.from_generator(
+            other_rows, OTHER_FEATURES, {"folder": folder}
+        )
+    table = datasets.Dataset.from_list(list(other_rows(folder)), OTHER_FEATURES)
+    return table.to_iterable_dataset(2) if streaming else table
+
+
+def is_kept(value):
+    return value is None or int(value) % 3 != 1
+
+
+def first_value(column):
+    return column.to_pylist()[0] if hasattr(column, "to_pylist") else next(iter(column))
+
+
+def doubled(batch):
+    if isinstance(batch, pa.Table | pd.DataFrame):
+        return batch.take([row for row in range(len(batch)) for _ in "ab"])
+    return {name: [value for value in batch[name] for _ in "ab"] for name in batch}
+
+
+class Chain:
+    """Each step depends on the seed and on the steps before it, never on the builder."""
+
+    def __init__(self, folder, random_, streaming, source, length):
+        self.folder, self.random, self.streaming = folder, random_, streaming
+        self.dataset = loaded(folder, source, streaming).with_format(None)
+        if source == "generator" or random_.random() < 0.5:
+            self.dataset = loaded(folder, source, streaming).skip(0)
+        self.columns = list(self.dataset.features)
+        self.story = [source]
+        self.format = None
+        self.is_ordered = self.resumes = True
+        self.is_batched = self.is_left_raw = False
+        for _ in range(length):
+            self.step()
+
+    def step(self):
+        names = [name for name in dir(self) if name.startswith(("any_", "ordered_"))]
+        names += ["any_concatenate", "ordered_interleave", "any_format"]
+        name = self.random.choice([n for n in names if self.is_ordered or n.startswith("any_")])
+        if not self.is_batched or name in ("any_format", "ordered_take", "any_repeat"):
+            self.story.append(name.partition("_")[2])
+            result = getattr(self, name)(self.dataset)
+            self.dataset = self.dataset if result is None else result
+
+    def pick(self, *choices):
+        choice = self.random.choice(choices)
+        self.story[-1] += f" {choice!r}"
+        return choice
+
+    @property
+    def is_table(self):
+        return self.format in ("arrow", "pandas")
+
+    def any_format(self, ds):
+        self.format = self.pick(*FORMATS)
+        return ds.with_format(self.format)
+
+    def any_map(self, ds):
+        features = ds.features if self.pick("typed", "untyped") == "typed" else None
+        return ds.map(lambda row: row, features=features)
+
+    def any_batched_map(self, ds):
+        return ds.map(doubled, batched=True, batch_size=self.pick(1, 4, 1000))
+
+    def ordered_numbering_map(self, ds):
+        if not self.is_table:
+            self.columns = [*dict.fromkeys([*self.columns, "index"])]
+            return ds.map(lambda _, index: {"index": index}, with_indices=True)
+        return None
+
+    def any_filter(self, ds):
+        if "cls" not in self.columns:
+            return None
+        if self.is_table:
+            return ds.filter(
+                lambda row: [is_kept(first_value(row["cls"]))], batched=True, batch_size=1
+            )
+        if self.pick("row", "batch") == "row":
+            return ds.filter(lambda row: is_kept(row["cls"]))
+        return ds.filter(lambda b: list(map(is_kept, b["cls"])), batched=True, batch_size=4)
+
+    def any_filter_on_column(self, ds):
+        if "cls" in self.columns and not self.is_table:
+            least = self.pick(0, 6, 1000)  # 6 empties the first shard's table.
+            return ds.filter(lambda n: is_kept(n) and int(n or 0) >= least, input_columns="cls")
+        return None
+
+    def any_select(self, ds):
+        self.columns = self.random.sample(self.columns, max(1, len(self.columns) - 2))
+        self.pick(self.columns)
+        return ds.select_columns(self.columns)
+
+    def any_remove(self, ds):
+        if len(self.columns) > 1:
+            self.columns.remove(name := self.pick(*self.columns))
+            return ds.remove_columns([name])
+        return None
+
+    def any_rename(self, ds):
+        old = self.pick(*self.columns)
+        self.columns = [f"{name}2" if name == old else name for name in self.columns]
+        return ds.rename_column(old, f"{old}2")
+
+    def any_cast(self, ds):
+        casts = [
+            ("cls", Value("string")),
+            ("cls", Value("float64")),
+            ("cls", Value("int32")),
+            ("txt", Value("large_string")),
+            ("png", datasets.Image(mode="L")),
+            ("png", datasets.Image(decode=False)),
+        ]
+        name, feature = self.pick(*casts)
+        return ds.cast_column(name, feature) if name in self.columns and ds.features else None
+
+    def any_decode(self, ds):
+        return ds.decode(self.pick(True, False), 0) if self.streaming and ds.features else None
+
+    def any_repeat(self, ds):
+        return ds.repeat(2)
+
+    def any_shuffle(self, ds):
+        if not self.streaming:
+            return ds.shuffle(seed=1)
+        self.resumes = False
+        if self.pick("all at once", "by halves") == "all at once":
+            return ds.shuffle(seed=1, buffer_size=10_000, max_buffer_input_shards=1)
+        self.is_ordered = False
+        return ds.shuffle(seed=1, buffer_size=6)
+
+    def ordered_take(self, ds):
+        count = self.pick(1, 4, 8)
+        return (
+            ds.take(count if self.streaming else min(count, len(ds))) if self.is_ordered else None
+        )
+
+    def ordered_skip(self, ds):
+        return ds.skip(self.pick(1, 4, 7))
+
+    def ordered_shard(self, ds):
+        return ds.shard(2, self.pick(0, 1)) if not self.streaming or ds.num_shards > 1 else None
+
+    def ordered_split_by_node(self, ds):
+        return split_dataset_by_node(ds, 1, self.pick(2, 3))
+
+    def ordered_add_column(self, ds):
+        if self.is_table or "added" in self.columns:
+            return None
+        self.columns.append("added")
+        return ds.add_column("added", list(range(1000 if self.streaming else len(ds))))
+
+    def ordered_batch(self, ds):
+        self.is_batched = True
+        return ds.batch(3, drop_last_batch=self.pick(True, False))
+
+    def any_concatenate(self, ds):
+        return datasets.concatenate_datasets(self.with_another(ds))
+
+    def ordered_interleave(self, ds):
+        pair = self.with_another(ds, ordered=True)
+        if self.streaming:
+            self.format = None
+        strategy = self.pick(
+            "first_exhausted", "all_exhausted", "all_exhausted_without_replacement"
+        )
+        probabilities = self.pick(None, [0.3, 0.7])
+        return datasets.interleave_datasets(pair, probabilities, 1, stopping_strategy=strategy)
+
+    def ordered_side_by_side(self, ds):
+        return datasets.concatenate_datasets(self.with_another(ds, True, beside=True), axis=1)
+
+    def with_another(self, ds, ordered=False, beside=False):
+        while True:
+            source = self.random.choice([*SHARD_SETS, "tables", "generator"])
+            length = self.random.choice([0, 0, 1, 2])
+            other = Chain(self.folder, self.random, self.streaming, source, length)
+            if not other.is_batched and (other.is_ordered or not ordered):
+                break
+        self.story[-1] += f" ({' > '.join(other.story)})"
+        if beside:
+            names = {name: f"{name}-{len(self.story)}" for name in other.columns}
+            other.dataset, other.columns = other.dataset.rename_columns(names), names.values()
+            if not self.streaming:
+                other.dataset = other.dataset.select(
+                    [n % len(other.dataset) for n in range(len(ds))]
+                )
+        self.columns = [*dict.fromkeys([*self.columns, *other.columns])]
+        self.format = self.format if self.format == other.format else None
+        self.is_ordered &= other.is_ordered
+        self.resumes &= other.resumes
+        pair = [ds, other.dataset][:: self.pick(1, -1)]
+        if self.streaming:
+            first, second = (dataset._ex_iterable.is_typed for dataset in pair)
+            self.is_left_raw |= other.is_left_raw or (first and not second)
+        return pair
+
+
+def plain(value):
+    """Stock streams an array as lists, and each builder keeps its cache in its own folder."""
+    if isinstance(value, pa.Table):
+        return "table", plain(value.to_pydict())
+    if isinstance(value, pd.DataFrame):
+        return "frame", plain(value.to_dict("list"))
+    return described(listed(value))
+
+
+def observed(folder, seed):
+    """The story of one chain, and its results or the error that it ended in."""
+    random_ = random.Random(seed)
+    streaming, source = random_.random() < 0.8, random_.choice(SHARD_SETS)
+    epoch, batch_size = random_.choice([0, 0, 0, 2]), random_.choice([0, 0, 4])
+    length, stop = random_.randint(1, 5), random_.randint(1, 6)
+    chain = Chain.__new__(Chain)
+    chain.story = []
+    try:
+        chain.__init__(folder, random_, streaming, source, length)
+        dataset, batch_size = chain.dataset, batch_size * chain.is_ordered
+        chain.story.append(f"streaming={streaming} epoch={epoch} batch_size={batch_size}")
+
+        def items():
+            return map(plain, dataset.iter(batch_size) if batch_size else dataset)
+
+        if streaming:
+            dataset.set_epoch(epoch)
+        found = {
+            "features": dataset.features and dataset.features.to_dict(),
+            "items": list(items()),
+        }
+        if streaming and chain.resumes:
+            head = list(islice(items(), stop))
+            dataset.load_state_dict(json.loads(json.dumps(dataset.state_dict())))
+            found["resumes"] = head + list(items()) == found["items"]
+        if not chain.is_ordered:
+            found["items"].sort(key=repr)
+        found["is_left_raw"] = chain.is_left_raw
+    except Exception as error:
+        return " > ".join(chain.story), error
+    return " > ".join(chain.story), found
+
+
+BUILDER = "stock" if __name__ == "__main__" else "ours"
+
+if __name__ == "__main__":
+    datasets.disable_caching()
+    folder, first, count = sys.argv[1], *map(int, sys.argv[2:])
+    results = {seed: observed(folder, seed) for seed in range(first, first + count)}
+    assert "webdataset_builder" not in sys.modules
+    worked = {seed: result for seed, result in results.items() if isinstance(result[1], dict)}
+    Path(folder, "stock.pickle").write_bytes(pickle.dumps(worked))

@@ -1,0 +1,258 @@
+"""Our `Dataset`, and the patches that keep a dataset ours, its JSON exact and its media whole."""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import wraps
+from typing import Any
+
+import datasets
+import pyarrow as pa
+
+from .._columns.types import MEDIA_STORAGE
+from .._errors import WebDatasetError
+from .._shards.references import embedded
+from .._tar.keys import KEY, URL
+from . import host
+from .decoding import decode_all, decode_in_order, name_sample, name_sample_in, pace_for
+from .features import (
+    Image,
+    Json,
+    Origin,
+    OurMedia,
+    adopt,
+    as_export,
+    is_stored,
+    leaves,
+    map_leaves,
+    origin_of,
+)
+from .patches import Stock, Wrappers
+from .tensors import FAST_FORMATS
+from .values import change_columns, holds_media, json_as_text
+
+# A saved dataset of ours describes its version so, followed by the JSON list of the columns that
+# were loaded with on_error="skip". Saved features are stock's, and have no room for a mark.
+SAVED_MARK = "webdataset-builder-1 "
+
+_WRITE = "arrow_writer:TypedSequence.__arrow_array__"
+_EMBED = "table:embed_array_storage"
+_EMBED_IN_PARQUET = "io.parquet:query_table"
+_CONCATENATE = "combine:_concatenate_map_style_datasets"
+
+
+class Features(datasets.Features):
+    """Decodes columns of media on threads, and names the sample when that fails."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Features, (dict(self),)
+
+    def decode_example(self, example: Any, *arguments: Any, **keywords: Any) -> Any:
+        if list(example) == list(self) and not any(map(host.require_decoding, self.values())):
+            return dict(example)
+        try:
+            return super().decode_example(example, *arguments, **keywords)
+        except WebDatasetError as error:
+            name_sample(error, example)
+            raise
+
+    def decode_column(self, column: Any, column_name: str, *arguments: Any, **keywords: Any) -> Any:
+        if self._suits_threads(column_name, column):
+            return decode_all(list(column), self[column_name])
+        return super().decode_column(column, column_name, *arguments, **keywords)
+
+    def decode_batch(self, batch: Any, *arguments: Any, **keywords: Any) -> Any:
+        ours = [name for name in batch if self._suits_threads(name, batch[name])]
+        others = {name: batch[name] for name in batch if name not in ours}
+        decoded = super().decode_batch(others, *arguments, **keywords)
+        try:
+            decoded |= {name: decode_all(list(batch[name]), self[name]) for name in ours}
+        except WebDatasetError as error:
+            name_sample_in(error, batch)
+            raise
+        return {name: decoded[name] for name in batch}
+
+    def _suits_threads(self, name: str, column: Any) -> bool:
+        is_ours = isinstance(self.get(name), OurMedia) and self[name].decode
+        return is_ours and all(value is None or is_stored(value) for value in column)
+
+
+def _handing_down(name: str) -> Callable[..., Any]:
+    """Overrides a method whose result has new features, from a cache file or from the user."""
+
+    @wraps(getattr(datasets.Dataset, name))
+    def method(self: "Dataset", *arguments: Any, **keywords: Any) -> Any:
+        result = getattr(super(Dataset, self), name)(*arguments, **keywords)
+        return _claim(result, _origins(self.features))
+
+    return method
+
+
+class Dataset(datasets.Dataset):
+    """A cached dataset whose features are ours."""
+
+    cast_column = _handing_down("cast_column")
+    flatten = _handing_down("flatten")
+    rename_column = _handing_down("rename_column")
+    rename_columns = _handing_down("rename_columns")
+    select_columns = _handing_down("select_columns")
+
+    def __setstate__(self, state: dict[str, Any]) -> Any:
+        WRAPPERS.install()
+        return super().__setstate__(state)
+
+    @property
+    def info(self) -> datasets.DatasetInfo:
+        WRAPPERS.install()  # Whatever derives a dataset asks for this, also after `unregister()`.
+        return super().info
+
+    def __iter__(self) -> Iterator[Any]:
+        """Stock decodes one row at a time. A user's transform may not expect threads."""
+        decodes = len(self) and self.format["type"] in (None, *FAST_FORMATS)
+        shown = {name: self.features[name] for name in self.format["columns"]} if decodes else {}
+        if images := [name for name, f in shown.items() if isinstance(f, Image) and f.decode]:
+            examples = [self.data[name][0].as_py() for name in images]
+            pace = pace_for(examples, shown[images[0]].origin)
+            if pace.threads > 1:
+                return decode_in_order(self.__getitem__, range(len(self)), pace)
+        rows: Iterator[Any] = super().__iter__()
+        return rows
+
+    @wraps(datasets.Dataset.map)
+    def map(self, *arguments: Any, **keywords: Any) -> Any:
+        WRAPPERS.install()
+        if any(isinstance(feature, Json) for feature in leaves(self.features)):
+            _require(_WRITE, "`map` would round the numbers in Json columns", "use a stream")
+        return _claim(super().map(*arguments, **keywords), _origins(self.features))
+
+    @wraps(datasets.Dataset.save_to_disk)
+    def save_to_disk(self, *arguments: Any, **keywords: Any) -> Any:
+        skipping = [name for name, o in _origins(self.features).items() if o.on_error == "skip"]
+        version = self.info.version
+        self.info.version = replace(
+            version or datasets.Version("0.0.0"), description=SAVED_MARK + json.dumps(skipping)
+        )
+        try:
+            return super().save_to_disk(*arguments, **keywords)
+        finally:
+            self.info.version = version
+
+
+def require_embedding() -> None:
+    for path in (_EMBED, _EMBED_IN_PARQUET):
+        _require(path, "a saved dataset would hold references, not media", "pass media='embed'")
+
+
+def looks_exported(features: datasets.Features | None) -> bool:
+    return bool(features and KEY in features and URL in features)
+
+
+def _require(path: str, harm: str, remedy: str) -> None:
+    if host.find(path) is None:
+        raise RuntimeError(
+            f"datasets {datasets.__version__} lacks {path}, so {harm}. Upgrade "
+            f"webdataset-builder, install an older datasets, or {remedy}."
+        )
+
+
+def _origins(features: datasets.Features) -> dict[str, Origin]:
+    return {name: origin for name, f in features.items() if (origin := origin_of(f))}
+
+
+def _claim(dataset: Any, origins: dict[str, Origin]) -> Any:
+    """Makes a dataset ours. A new column keeps its own origin, or takes that of the first."""
+    first = next(iter(origins.values()), Origin())
+    dataset.info.features = Features(
+        (name, adopt(feature, origins.get(name) or origin_of(feature) or first))
+        for name, feature in dataset.features.items()
+    )
+    dataset.__class__ = Dataset if type(dataset) is datasets.Dataset else type(dataset)
+    return dataset
+
+
+def _choose_class(stock: Stock, self: Any, *arguments: Any, **keywords: Any) -> None:
+    """`datasets` spells out its own class wherever it derives a dataset."""
+    stock(self, *arguments, **keywords)
+    features = self.features
+    if origin_of(features):
+        _claim(self, _origins(features))
+    elif (skipping := _saved_by_us(self)) is not None:
+        _claim(self, {name: Origin("skip" if name in skipping else "raise") for name in features})
+    elif looks_exported(features) or host.find(_CONCATENATE) is None:
+        self.info.features = as_export(features)
+
+
+def _saved_by_us(dataset: Any) -> list[str] | None:
+    """The columns that skip corrupt members, if `save_to_disk` wrote this dataset from ours."""
+    info = dataset.info
+    if info.version and (info.version.description or "").startswith(SAVED_MARK):
+        skipping: list[str] = json.loads(info.version.description.removeprefix(SAVED_MARK))
+        info.version = replace(info.version, description=None)
+        return skipping
+    # The first release left no mark.
+    if info.builder_name == "webdataset" and looks_exported(info.features):
+        files = (file["filename"] for file in dataset.cache_files)
+        if any(re.search(r"data-\d+-of-\d+\.arrow$", file) for file in files):
+            return []
+    return None
+
+
+def _concatenate(stock: Stock, dsets: list[Any], *arguments: Any, **keywords: Any) -> Any:
+    """A join rebuilds its features from the Arrow schema, in stock's classes."""
+    if not any(isinstance(dataset, Dataset) for dataset in dsets):
+        return stock(dsets, *arguments, **keywords)
+    origins: dict[str, Origin] = {}
+    for dataset in filter(len, dsets):
+        for name, feature in dataset.features.items():
+            origin = origin_of(feature) or Origin()
+            known = origins.get(name, origin)
+            if known.on_error != origin.on_error and holds_media(feature):
+                raise ValueError(
+                    f"Only some of these datasets skip the corrupt members of {name!r}, and a "
+                    "cached column has one policy. Load them all with the same on_error, cast "
+                    "another builder's dataset to the features of ours, or join them as streams."
+                )
+            origins[name] = replace(known, grants=known.grants | origin.grants)
+    return _claim(stock(dsets, *arguments, **keywords), origins)
+
+
+def _write_exact_json(stock: Stock, self: Any, *arguments: Any, **keywords: Any) -> Any:
+    """The writer has a JSON encoder of its own, which rounds. We hand it strings instead."""
+    feature = self.type or self.try_type
+    if any(isinstance(leaf, Json) for leaf in leaves(feature)):
+        string = datasets.Value("string")
+        strings = map_leaves(feature, lambda leaf: string if isinstance(leaf, Json) else leaf)
+        texts = [json_as_text(value, feature) for value in self.data]
+        array = pa.array(type(self)(texts, try_type=strings))
+        if array.type == host.get_nested_type(strings):
+            self.get_inferred_type = lambda: feature
+            return host.cast_array_to_feature(array, feature)
+    return stock(self, *arguments, **keywords)
+
+
+def _embed_references(stock: Stock, array: Any, *arguments: Any, **keywords: Any) -> Any:
+    """`save_to_disk` embeds local files only, and would leave our references dangling."""
+    if array.type == MEDIA_STORAGE:
+        is_chunked = isinstance(array, pa.ChunkedArray)
+        chunks = map(embedded, array.chunks if is_chunked else [array])
+        array = pa.chunked_array(chunks, array.type) if is_chunked else next(chunks)
+    return stock(array, *arguments, **keywords)
+
+
+def _embed_in_parquet(stock: Stock, *arguments: Any, **keywords: Any) -> pa.Table:
+    """`to_parquet` embeds nothing, and a stream's goes through a dataset of stock's class."""
+    return change_columns(stock(*arguments, **keywords), MEDIA_STORAGE, embedded)
+
+
+WRAPPERS = Wrappers(
+    {
+        "arrow_dataset:Dataset.__init__": _choose_class,
+        # `concatenate_datasets` and `interleave_datasets` find this function in different modules.
+        _CONCATENATE: _concatenate,
+        "arrow_dataset:_concatenate_map_style_datasets": _concatenate,
+        _WRITE: _write_exact_json,
+        _EMBED: _embed_references,
+        _EMBED_IN_PARQUET: _embed_in_parquet,
+    }
+)

@@ -1,0 +1,100 @@
+"""A stream's state: plain JSON, nested as the nodes of its chain are."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+State = dict[str, Any]
+
+
+class Batch(NamedTuple):
+    """A table that is not empty, and how to resume inside it."""
+
+    table: pa.Table
+    after: Callable[[int], State | None]
+    """The state after so many of its rows, at least one. It is always known after the last row,
+    but None before that where the rows were mixed, or come from another builder."""
+
+
+Batches = Iterator[Batch]
+Read = Callable[[Any, State | None], Batches]
+"""The batches of a node, from a state or from its start."""
+
+
+class Progress(dict[str, Any]):
+    """A live state, which is worked out only when `datasets` copies or pickles it.
+
+    Its items are those of a loaded state, if any: `datasets` loads one by assigning them.
+    """
+
+    def __init__(self, start: Callable[[], State]) -> None:
+        self._start = start
+        self.now: Callable[[], Any] | None = None
+        """Set by the loop that hands out rows."""
+
+    def read(self) -> State:
+        return self.now() if self.now else dict(self) or self._start()
+
+    def follow(self, batch: Batch) -> None:
+        """Moves past a batch that is being handed out."""
+        self.now = partial(batch.after, len(batch.table))
+
+    def __missing__(self, key: str) -> None:
+        return None
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __deepcopy__(self, _: object) -> Any:
+        return _copied(self.read())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (_copied(self.read()),)
+
+
+def _copied(state: Any) -> Any:
+    """Many times faster than `deepcopy`, which matters where a state is taken at every row."""
+    if isinstance(state, dict):
+        items = state.read() if isinstance(state, Progress) else state
+        return {key: _copied(item) for key, item in items.items()}
+    return list(map(_copied, state)) if isinstance(state, list) else state
+
+
+def check_layout(saved: State, start: State) -> None:
+    """Refuses a state that another kind of node saved. A source checks its own."""
+    if _is_of_source(saved) and _is_of_source(start):
+        return
+    lists = [key for key in ("ex_iterables", "previous_states") if key in start]
+    is_alike = saved.keys() == start.keys() and saved.get("type") == start.get("type")
+    if not is_alike or any(len(saved[key]) != len(start[key]) for key in lists):
+        raise ValueError(
+            "The state was saved by another builder, or with other steps after loading. "
+            "Build the dataset as it was built then, or start the epoch anew."
+        )
+
+
+def source_states(state: Any) -> list[State]:
+    """The states of our sources inside a dataset's state, in the order of the chain.
+
+    Each resumes right after the rows that the dataset had handed out. Only steps that hold rows
+    back make it inexact: a batched `map` repeats its batch, and a shuffle buffer is lost.
+    """
+    if isinstance(state, list):
+        return [source for item in state for source in source_states(item)]
+    if not isinstance(state, dict):
+        return []
+    if _is_of_source(state):
+        return [state]
+    keys = "previous_state", "previous_states", "examples_iterable", "ex_iterables", "tables"
+    below = next((state[key] for key in keys if state.get(key)), None)
+    if isinstance(below, dict) and below.get("version") == 1:
+        # The first release counted here the rows that it had handed out since that checkpoint.
+        rows = state.get("rows", 0) + state.get("num_chunks_since_previous_state", 0)
+        return [{**below, "rows": below["rows"] + rows}]
+    return source_states(below)
+
+
+def _is_of_source(state: State) -> bool:
+    return "version" in state

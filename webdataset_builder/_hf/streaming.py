@@ -1,0 +1,178 @@
+"""Our `IterableDataset`: any stream that reads our shards, whatever was done to it since."""
+
+import copy
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+import datasets
+import numpy as np
+
+from . import cached
+from .features import adopt, as_export, origin_of
+from .patches import Stock, Wrappers
+from .run import Run
+from .source import sources_of
+from .steps import Filter, Rename, aligned
+from .values import holds_media
+
+
+class IterableDataset(datasets.IterableDataset):
+    """Each override leaves to its parent the arguments that it does not know."""
+
+    @property
+    def _ex_iterable(self) -> Any:
+        install()  # Whatever derives a stream asks for this, also after `unregister()`.
+        return self._chain
+
+    @_ex_iterable.setter
+    def _ex_iterable(self, chain: Any) -> None:
+        self._chain = chain
+
+    # Reading
+
+    def _prepare_ex_iterable_for_iteration(self, *arguments: Any, **keywords: Any) -> Run:
+        # The parent must not load the state, which is laid out for a `Run`.
+        saved: dict[str, Any] | None = self._starting_state_dict
+        self._starting_state_dict: dict[str, Any] | None = None
+        try:
+            run = Run(super()._prepare_ex_iterable_for_iteration(*arguments, **keywords))
+        finally:
+            self._starting_state_dict = saved
+        self._state_dict = self._starting_state()
+        progress = run.load_state_dict(self._state_dict["examples_iterable"])
+        self._state_dict["examples_iterable"] = progress
+        return run
+
+    def _starting_state(self) -> dict[str, Any]:
+        saved = self._starting_state_dict
+        if saved and saved["epoch"] == self.epoch:
+            return copy.deepcopy(saved)
+        return {"examples_iterable": None, "epoch": self.epoch}
+
+    def __iter__(self) -> Iterator[Any]:
+        """Until its first row, a worker would report the state of its parent or its last pass."""
+        self._state_dict = self._starting_state()
+        rows: Iterator[Any] = super().__iter__()
+        return rows
+
+    def load_state_dict(self, state_dict: dict[str, Any], *more: Any, **keywords: Any) -> None:
+        """Until its first row, a resumed worker would report the start of the epoch."""
+        super().load_state_dict(state_dict, *more, **keywords)
+        self._state_dict = copy.deepcopy(state_dict)
+
+    def iter(
+        self, batch_size: int, drop_last_batch: bool = False, *more: Any, **keywords: Any
+    ) -> Iterator[Any]:
+        run = self._prepare_ex_iterable_for_iteration(batch_size, drop_last_batch)
+        fast = None if more or keywords else run.tensor_batches()
+        batches = fast or super().iter(batch_size, drop_last_batch, *more, **keywords)
+        handed_out = self.state_dict()
+        with closing(batches):
+            try:
+                for batch in batches:
+                    handed_out = self.state_dict()
+                    yield batch
+            except (Exception, KeyboardInterrupt):
+                self._state_dict = handed_out  # The rows of the unfinished batch are still to come.
+                raise
+
+    def _head(self, *arguments: Any, **keywords: Any) -> Any:
+        """After a `map`, Arrow guesses features from these rows, and its arrays have one axis."""
+        return _with_flat_arrays(super()._head(*arguments, **keywords))
+
+    # Steps that leave media encoded
+
+    def filter(
+        self,
+        function: Callable[..., Any] | None = None,
+        with_indices: bool = False,
+        input_columns: str | list[str] | None = None,
+        batched: bool = False,
+        batch_size: int | None = 1000,
+        fn_kwargs: dict[str, Any] | None = None,
+        *more: Any,
+        **keywords: Any,
+    ) -> Any:
+        names = [input_columns] if isinstance(input_columns, str) else input_columns or []
+        is_special = with_indices or batched or inspect.iscoroutinefunction(function)
+        is_formatted = self._formatting and self._formatting.format_type
+        if function and self._has_tables and not (is_special or is_formatted or more or keywords):
+            inputs = datasets.Features({n: self.features[n] for n in names if n in self.features})
+            if names and list(inputs) == list(names) and not holds_media(inputs):
+                test = partial(function, **fn_kwargs or {})
+                return self._after(Filter(self._ex_iterable, test, adopt(inputs)), self.features)
+        known = function, with_indices, input_columns, batched, batch_size, fn_kwargs
+        return super().filter(*known, *more, **keywords)
+
+    def decode(self, enable: bool = True, num_threads: Any = 0, *more: Any, **keywords: Any) -> Any:
+        """Stock's threads are a `map`. Tables have our threads, and decoded rows need none."""
+        without_map = super().decode(enable, 0, *more, **keywords)
+        if self._has_tables or without_map.features == self.features:
+            return without_map
+        return super().decode(enable, num_threads, *more, **keywords)
+
+    def remove_columns(self, column_names: str | list[str], *more: Any, **keywords: Any) -> Any:
+        removed = [column_names] if isinstance(column_names, str) else column_names
+        names = {name: name for name in self.features or () if name not in removed}
+        if names and self._has_tables and not (more or keywords):
+            return self._renamed(names)
+        return super().remove_columns(column_names, *more, **keywords)
+
+    def rename_columns(self, column_mapping: dict[str, str], *more: Any, **keywords: Any) -> Any:
+        if self._has_tables and not (more or keywords):
+            names = {name: column_mapping.get(name, name) for name in self.features}
+            if column_mapping.keys() <= names.keys() and len(set(names.values())) == len(names):
+                return self._renamed(names)
+        return super().rename_columns(column_mapping, *more, **keywords)
+
+    @property
+    def _has_tables(self) -> bool:
+        return bool(self._ex_iterable.iter_arrow and self.features)
+
+    def _renamed(self, names: dict[str, str]) -> Any:
+        features = datasets.Features({new: self.features[old] for old, new in names.items()})
+        return self._after(Rename(self._ex_iterable, names), features)
+
+    def _after(self, step: Any, features: datasets.Features) -> Any:
+        dataset = self.cast(features)  # A copy with all our settings, whichever the host has.
+        dataset._ex_iterable = step
+        dataset._prepare_ex_iterable_for_iteration()
+        return dataset
+
+
+def install() -> None:
+    cached.WRAPPERS.install()
+    WRAPPERS.install()
+
+
+def _with_flat_arrays(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_flat_arrays(item) for key, item in value.items()}
+    is_nested = isinstance(value, list) or (isinstance(value, np.ndarray) and value.ndim > 1)
+    return list(map(_with_flat_arrays, value)) if is_nested else value
+
+
+def _choose_class(stock: Stock, self: Any, *arguments: Any, **keywords: Any) -> None:
+    """`datasets` spells out its own class wherever it derives a stream."""
+    stock(self, *arguments, **keywords)
+    sources = list(sources_of(getattr(self, "_ex_iterable", None)))
+    is_ranked = any(source.stream.reader.options.world_size > 1 for source in sources)
+    if is_ranked and getattr(self, "_distributed", None):
+        raise ValueError(
+            "The stream is already one rank's share, through `rank` and `world_size`. Remove "
+            "either those options or split_dataset_by_node."
+        )
+    if not sources:
+        if cached.looks_exported(self.features) and not origin_of(self.features):
+            self.info.features = as_export(self.features)
+    elif type(self) is datasets.IterableDataset and all(s.has_tables for s in sources):
+        chain = vars(self).pop("_ex_iterable")
+        self.__class__ = IterableDataset
+        self._ex_iterable = aligned(chain, self.features, self._token_per_repo_id)
+        self._prepare_ex_iterable_for_iteration()
+
+
+WRAPPERS = Wrappers({"iterable_dataset:IterableDataset.__init__": _choose_class})
