@@ -8,6 +8,9 @@ import tempfile
 _home = tempfile.mkdtemp(prefix="webdataset-builder-tests-")
 _owner = os.getpid()
 atexit.register(lambda: os.getpid() == _owner and shutil.rmtree(_home, True))
+# A machine that raises these would hide what users meet with the defaults.
+for _name in ("HF_HUB_DOWNLOAD_TIMEOUT", "HF_HUB_ETAG_TIMEOUT"):
+    os.environ.pop(_name, None)
 os.environ.update(
     HF_HOME=_home,
     HF_UPDATE_DOWNLOAD_COUNTS="0",

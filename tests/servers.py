@@ -12,8 +12,10 @@ import logging
 import re
 import select
 import socket
+import ssl
 import struct
 import threading
+import time
 from collections import deque
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -21,7 +23,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
-from urllib.parse import parse_qs, quote, unquote
+from urllib.parse import parse_qs, quote, unquote, urlsplit
 
 PIECE = 1 << 16
 
@@ -41,6 +43,10 @@ class Fault:
     """Answers with this status instead. 0 closes the connection without an answer."""
     headers: dict = field(default_factory=dict)
     """Added to the answer's. None removes one."""
+    body: bytes = b""
+    """Comes with `status`."""
+    delay: float = 0
+    """Seconds before the answer begins."""
     cut: int | None = None
     """Closes the connection after this many bytes of the body."""
     reset: bool = False
@@ -70,6 +76,12 @@ class Server(ThreadingHTTPServer):
 
     def url(self, name):
         return f"{self.origin}/{name}"
+
+    def use_tls(self, certificate, key):
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(certificate, key)
+        self.socket = context.wrap_socket(self.socket, server_side=True)
+        self.origin = self.origin.replace("http", "https")
 
     def script(self, *faults):
         """The next requests for shards meet these faults, one each."""
@@ -139,11 +151,13 @@ class _Handler(BaseHTTPRequestHandler):
             server.requests.append(request)
             fault = server.faults(request) or Fault()
             server.changed.notify_all()
+        time.sleep(fault.delay)
         if fault.status == 0:
             return self._break_off(fault)
         if fault.ignore_range:
             request = request._replace(range=None)
-        status, headers, body = (fault.status, {}, b"") if fault.status else server.answer(request)
+        scripted = fault.status, {}, fault.body
+        status, headers, body = scripted if fault.status else server.answer(request)
         headers = {"Content-Length": len(body), **headers, **fault.headers}
         if fault.framing != "length":
             del headers["Content-Length"]
@@ -202,7 +216,7 @@ def serve(folder):
 
 
 class Cdn(Server):
-    """Serves only addresses that bear the present signature."""
+    """Serves addresses that bear the present signature, which may be bound to one range."""
 
     generation = 0
 
@@ -213,8 +227,20 @@ class Cdn(Server):
     def expire(self):
         self.generation += 1
 
+    def signed(self, name, byte_range):
+        bound = f"&Range={quote(byte_range)}" if byte_range else ""
+        return f"{self.url(quote(name))}?{self.signature}{bound}"
+
     def answer(self, request):
-        return super().answer(request) if request.query == self.signature else (403, {}, b"")
+        signature, _, bound = request.query.partition("&Range=")
+        if signature != self.signature:
+            return 403, {}, b""
+        if bound and unquote(bound) != request.range:
+            return 403, {}, b"Auth failed: invalid range"
+        status, headers, body = super().answer(request)
+        if "ETag" in headers:  # The CDN knows a file by another id than the Hub does.
+            headers["ETag"] = f'"{hashlib.sha256(headers["ETag"].encode()).hexdigest()}"'
+        return status, headers, body
 
 
 class Hub(Server):
@@ -229,8 +255,8 @@ class Hub(Server):
     def url(self, name):
         return f"hf://datasets/{name}"
 
-    def resolves(self, method="GET"):
-        return [r for r in self.requests if r.method == method and is_shard(r)]
+    def resolves(self):
+        return list(filter(is_shard, self.requests))
 
     def answer(self, request):
         route = r"(/api)?/datasets/([^/]+/[^/]+)(?:/(revision|tree|resolve)/[^/]+/?(.*))?"
@@ -255,9 +281,10 @@ class Hub(Server):
         if not is_shard(request):
             status, more, body = file_answer(path, request)
             return status, headers | more, body
-        headers["Location"] = f"{self.cdn.url(quote(f'{repo}/{name}'))}?{self.cdn.signature}"
         headers |= {"X-Linked-Size": path.stat().st_size, "X-Linked-Etag": f'"{etag_of(path)}"'}
-        return 302, headers, b""
+        if "xet-fileinfo" in request.headers.get("Accept", ""):
+            return 200, headers, b"{}"
+        return 302, headers | {"Location": self.cdn.signed(f"{repo}/{name}", request.range)}, b""
 
 
 def _entry(path, root):
@@ -270,13 +297,17 @@ def _entry(path, root):
 
 
 @contextmanager
-def serve_hub(folder):
+def serve_hub(folder, tls=None):
     """Points this process at the stand-in. A subprocess needs `HF_ENDPOINT=hub.origin`."""
     import datasets
     import huggingface_hub
     from huggingface_hub import constants
 
-    with running(Cdn(folder)) as cdn, running(Hub(folder, cdn)) as hub:
+    hub = Hub(folder, cdn := Cdn(folder))
+    if tls:
+        hub.use_tls(*tls)
+        cdn.use_tls(*tls)
+    with running(cdn), running(hub):
         template = hub.origin + "/{repo_id}/resolve/{revision}/{filename}"
         with (
             mock.patch.multiple(
@@ -295,6 +326,18 @@ def serve_hub(folder):
             yield hub
     huggingface_hub.HfFileSystem.clear_instance_cache()
     assert not any("Authorization" in request.headers for request in cdn.requests)
+
+
+class Proxy(Server):
+    """Passes plain HTTP requests on to other servers of ours."""
+
+    def __init__(self, *servers):
+        super().__init__(".")
+        self._servers = {server.server_port: server for server in servers}
+
+    def answer(self, request):
+        target = urlsplit(request.path)
+        return self._servers[target.port].answer(request._replace(path=target.path))
 
 
 class S3(Server):

@@ -14,7 +14,14 @@ from benchmarks.run import SHARD_SIZE, Run, count_indexed, plain_dicts
 from webdataset_builder import WebDataset  # noqa: F401  (loaded lazily: keep it off the clock)
 from webdataset_builder._cli.main import main
 
-for module in ("_cli.index", "_reader.opening", "_storage.http", "_hf.audio_decoder", "_hf.write"):
+for module in (
+    "_cli.index",
+    "_reader.opening",
+    "_storage.http",
+    "_storage.hub",
+    "_hf.audio_decoder",
+    "_hf.write",
+):
     importlib.import_module(f"webdataset_builder.{module}")  # loaded on first use, likewise
 webdataset_builder.register()
 

@@ -53,15 +53,16 @@ def test_configs_and_splits_of_the_card(hub, streaming):
 def test_one_resolve_per_shard_for_inference_and_two_epochs(hub):
     stream = datasets.load_dataset(REPO, split="train", streaming=True)
     assert keys(stream) == keys(stream)
-    paths = [request.path for request in hub.resolves() + hub.resolves("HEAD")]
+    paths = [request.path for request in hub.resolves()]
     assert len(paths) == len(set(paths)) == 3
 
 
-def test_a_throttled_resolve_waits_as_told(hub, monkeypatch):
+@pytest.mark.parametrize(("left", "pause"), [(0, 43), (2900, 1)])
+def test_a_throttled_resolve_waits_as_the_hubs_client_would(hub, monkeypatch, left, pause):
     monkeypatch.setattr(retries, "sleep", (pauses := []).append)
-    hub.script(Fault(429, {"RateLimit": '"resolvers";r=0;t=42'}))
+    hub.script(Fault(429, {"RateLimit": f'"resolvers";r={left};t=42'}))
     assert len(list(datasets.load_dataset(REPO, split="train", streaming=True))) == 8
-    assert pauses == [42]
+    assert pauses == [pause]
 
 
 @pytest.mark.parametrize(
@@ -93,7 +94,7 @@ def test_load_retries_its_listings(hub, monkeypatch, name, route):
     hub.faults = lambda request: faults.pop() if faults and route in request.path else None
     assert labels(ours(hub.url(f"{REPO}/data/{name}"), streaming=True)) == list(range(8))
     assert not faults
-    assert not hub.resolves("HEAD")
+    assert len(hub.resolves()) == 2
 
 
 def test_load_notices_a_new_version_of_a_shard(hub):

@@ -32,10 +32,14 @@ class _ServerAt(Server):
         super().server_bind()
 
 
-@pytest.fixture(scope="session")
-def site(tmp_path_factory):
+@pytest.fixture(scope="session", autouse=True)
+def history():
     if not (ROOT / ".git").exists():
         pytest.skip("the release is unpacked from Git's history")
+
+
+@pytest.fixture(scope="session")
+def site(tmp_path_factory):
     base = tmp_path_factory.getbasetemp()
     folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "released"
     folder.mkdir(exist_ok=True)
@@ -53,12 +57,15 @@ def site(tmp_path_factory):
         yield site
 
 
-def _store(site):
-    release = site.folder / "release"
+def unpack_release(release):
     git = ["git", "archive", RELEASE, "webdataset_builder", "pyproject.toml"]
     archive = subprocess.run(git, cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout
     with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
         tar.extractall(release, filter="data")
+
+
+def _store(site):
+    unpack_release(release := site.folder / "release")
     write_shards(site.shards)
     script = [sys.executable, "-m", "tests.released.store", str(site.folder), str(site.port)]
     env = os.environ | {"PYTHONPATH": os.pathsep.join([str(release), str(ROOT)])}

@@ -1,8 +1,15 @@
 import shutil
+from datetime import UTC, datetime, timedelta
+from ipaddress import ip_address
 
 import datasets
 import pytest
-from huggingface_hub import constants
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
+from huggingface_hub import close_session, constants, set_client_factory
+from huggingface_hub.utils._http import default_client_factory
 
 from tests.servers import serve, serve_hub, serve_s3
 from tests.support import ours
@@ -79,3 +86,27 @@ def impatient(monkeypatch):
 def few_tries(monkeypatch, pauses):
     monkeypatch.setattr(datasets.config, "STREAMING_READ_MAX_RETRIES", 2)
     monkeypatch.setattr(datasets.config, "STREAMING_OPEN_MAX_RETRIES", 4)
+
+
+@pytest.fixture(scope="package")
+def tls(tmp_path_factory):
+    """The files of a certificate for loopback, which nobody trusts, and of its key."""
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "A company's own authority")])
+    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC)
+    loopback = x509.SubjectAlternativeName([x509.IPAddress(ip_address("127.0.0.1"))])
+    draft = x509.CertificateBuilder(name, name, key.public_key(), 1, now, now + timedelta(1))
+    certificate = draft.add_extension(loopback, False).sign(key, hashes.SHA256())
+    folder = tmp_path_factory.mktemp("tls")
+    (folder / "certificate").write_bytes(certificate.public_bytes(Encoding.PEM))
+    (folder / "key").write_bytes(
+        key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
+    )
+    return str(folder / "certificate"), str(folder / "key")
+
+
+@pytest.fixture
+def new_hub_client():
+    """The Hub's client reads the environment when it is made."""
+    close_session()
+    yield
+    set_client_factory(default_client_factory)

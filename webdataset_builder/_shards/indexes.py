@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 from .._errors import AccessError, MissingShardError, ShardError, logger, public_url
 from .._options import Options
 from .._storage.atomic import turn_at, write_atomically
-from .._storage.source import Source
+from .._storage.source import Source, Stat
 from .._storage.storage import Storage
 from .._tar.index_formats import (
     KEPT_INDEX_VERSION,
@@ -63,7 +63,10 @@ class Indexes:
         return _rescan(self._options, source)
 
     def kept_path(self, source: Source) -> Path:
-        identity = repr((source.url, *source.stat())).encode()
+        return self._path(source.url, source.stat())
+
+    def _path(self, url: str, stat: Stat) -> Path:
+        identity = repr((url, *stat)).encode()
         name = f"{hashlib.sha256(identity).hexdigest()}.arrow"
         return Path(self._cache_dir, "webdataset_indexes", f"v{KEPT_INDEX_VERSION}", name)
 
@@ -91,6 +94,8 @@ class Indexes:
 
     def from_cache(self, source: Source) -> Index | None:
         path = self.kept_path(source)
+        if not path.exists() and path.parent.exists():
+            path = self._path(source.url, source.former_stat())
         try:
             listing = read_kept_index(path.read_bytes())
         except OSError:

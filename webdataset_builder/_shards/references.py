@@ -20,7 +20,7 @@ from fsspec import AbstractFileSystem
 from .._errors import SampleError, ShardError, public_url
 from .._options import LARGEST_MEMBER
 from .._storage.access import Access
-from .._storage.source import RangeFile, Source
+from .._storage.source import RangeFile, Source, Stat
 from .._storage.storage import Storage
 from .._tar.buffers import Bytes
 from .._tar.header import checked_size, header_name
@@ -40,7 +40,7 @@ def references_to(source: Source, members: Members) -> pa.StringArray:
     names = names_text(members.names)
     if pc.match_substring_regex(names, r"[^\w./~-]").true_count:
         names = pa.array([quote(name) for name in names.to_pylist()], pa.string())
-    shard = f"/{_stamp(source)}/{quote(public_url(source.url), safe='')}/"
+    shard = f"/{_stamp(source.stat())}/{quote(public_url(source.url), safe='')}/"
     offsets, sizes = (pa.array(n).cast(pa.string()) for n in (members.offset, members.size))
     marks = (
         pc.if_else(np.isin(members.start, list(members.links)), "L", "") if members.links else ""
@@ -102,7 +102,7 @@ class Reference(NamedTuple):
         """The member's header and `size` bytes of its data, once the shard proves unchanged."""
         try:
             data = source.read(self.offset - BLOCK, self.offset + size)
-            is_same = len(data) == BLOCK + size and _stamp(source) == self.stamp
+            is_same = len(data) == BLOCK + size and source.answers_to(self._has_stamp_of)
             if not (is_same and self._is_own(data[:BLOCK].tobytes(), source)):
                 cause = "the shard has changed since this reference to it was made"
                 raise ShardError(cause, "Load the dataset again, to make new references")
@@ -110,6 +110,9 @@ class Reference(NamedTuple):
             error.member, error.offset = self.member, self.offset
             raise error.in_shard(self.shard) from None
         return data
+
+    def _has_stamp_of(self, stat: Stat) -> bool:
+        return _stamp(stat) == self.stamp
 
     def _is_own(self, header: bytes, source: Source) -> bool:
         """Catches a shard that was replaced by one of the same size and time."""
@@ -146,5 +149,5 @@ def _storage(access: Access, stamp: str) -> Storage:
     return Storage(access, use_mmap=False)
 
 
-def _stamp(source: Source) -> str:
-    return hashlib.sha256(repr(tuple(source.stat())).encode()).hexdigest()[:16]
+def _stamp(stat: Stat) -> str:
+    return hashlib.sha256(repr(tuple(stat)).encode()).hexdigest()[:16]

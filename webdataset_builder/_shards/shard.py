@@ -56,7 +56,9 @@ def stamp_of(source: Source) -> int | None:
 
 def bears_stamp(source: Source, stamp: int) -> bool:
     """States of version 1 stamped a remote shard with its ETag."""
-    return stamp_of(source) in (None, stamp) or _checksum(source.stat().tag) == stamp
+    if stamp_of(source) in (None, stamp):
+        return True
+    return source.answers_to(lambda stat: _checksum(stat.tag) == stamp)
 
 
 def _checksum(value: object) -> int:

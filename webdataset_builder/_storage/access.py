@@ -9,10 +9,10 @@ from fsspec.utils import tokenize
 
 from .._errors import ShardError
 from .retries import Patience
-from .transport import KEEP_ALIVE, idle_timeout
+from .transport import KEEP_ALIVE, longest_silence
 
-# Never emptied. A forked child shares its parent's sockets and poller, so by letting go of the
-# parent's sessions it would cut the parent's connections.
+# Sessions are never removed from here. A forked child shares its parent's sockets and poller, so by
+# letting go of the parent's sessions it would cut the parent's connections.
 _sessions: dict[tuple[int, str, str], Any] = {}
 
 
@@ -22,6 +22,13 @@ class Access:
     storage_options: dict[str, Any] = field(default_factory=dict, repr=False)
     hub_endpoint: str | None = None
     patience: Patience = field(default_factory=Patience)
+
+    @property
+    def endpoint(self) -> str:
+        """The Hub's address."""
+        from huggingface_hub import constants
+
+        return str(self.options_for("hf")["endpoint"] or constants.ENDPOINT)
 
     def options_for(self, protocol: str) -> dict[str, Any]:
         """`storage_options` are nested under their protocol, or flat: `datasets` takes both."""
@@ -35,7 +42,7 @@ class Access:
                 # A paused download keeps its connection, so waiting for one could last forever.
                 "max_pool_connections": 1 << 16,
                 "connector_args": {"keepalive_timeout": KEEP_ALIVE},
-                "read_timeout": idle_timeout(),
+                "read_timeout": longest_silence(),
                 "retries": {"max_attempts": 0},  # Ours honour Retry-After.
             }
             return options | {"config_kwargs": config | (options.get("config_kwargs") or {})}

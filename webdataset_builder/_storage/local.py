@@ -10,14 +10,14 @@ import numpy as np
 
 from .._errors import AccessError, MissingShardError
 from .._tar.buffers import Bytes
-from .source import READ_AHEAD, Range, Source, Stat, changed
+from .source import READ_AHEAD, OneStat, Range, Source, Stat, changed
 
 # Below this, a copy costs less than a mapping.
 SMALLEST_MAP = 1 << 18
 PIECE = 1 << 18
 
 
-class LocalFile:
+class LocalFile(OneStat):
     seeks_freely = True
     ignores_ranges = False
 

@@ -1,35 +1,63 @@
 """Remote files: downloads that resume at the exact byte, over any transport."""
 
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Container, Generator, Iterator, Sequence
 from contextlib import closing
-from itertools import islice
+from itertools import chain, islice
+from time import sleep
 
 import numpy as np
+from isal.isal_zlib import crc32
 
 from .._errors import ShardError
 from .._tar.buffers import Bytes
-from .retries import Patience, Retries
+from .access import Access, protocol_of
+from .encoding import DecodingTransport
+from .generic import GenericTransport
+from .identity import Excerpt, Identity
+from .retries import Retries
 from .source import READ_AHEAD, Range, Stat, changed
-from .transport import Reply, Request, Response, Transient, Transport
+from .transport import Reply, Request, Response, Transient, Transport, reply_of
 
 PARALLEL_RANGES = 16
+# Requests in which each of a host's mirrors is likely to have had its turn.
+MIRROR_TRIES = 8
 
 
 class RemoteFile:
     seeks_freely = False
     seek_cost = 128 << 10
 
-    def __init__(self, url: str, transport: Transport, patience: Patience) -> None:
-        self.url, self.transport, self.patience = url, transport, patience
-        self.known: Stat | None = None
+    def __init__(self, url: str, access: Access) -> None:
+        self.url, self.patience = url, access.patience
+        self._is_on_hub = url.startswith(("hf://", f"{access.endpoint}/"))
+        self.transport = _transport(url, access, self._is_on_hub)
+        self.identity = Identity(url)
         self.ignores_ranges = False
+        self._tags_in_use: set[str | None] = set()
+        self._do_tags_move = False
 
     def stat(self) -> Stat:
-        if self.known is None:
+        if self.identity.stat is None:
             self.read(0, 0)
-        assert self.known
-        return self.known
+        assert self.identity.stat
+        return self.identity.stat
+
+    def former_stat(self) -> Stat:
+        if self.identity.cdn_tag is None and self._is_on_hub:
+            self.read(0, 1)
+        size, tag = self.stat()
+        return Stat(size, self.identity.cdn_tag or tag)
+
+    def answers_to(self, fits: Callable[[Stat], bool]) -> bool:
+        stat, latest = self.stat(), self.identity.latest
+        if latest and latest.is_tag_steady:
+            return fits(stat) or fits(self.former_stat())
+        tag = latest.tag if latest else None
+        if tag not in self._tags_in_use:
+            self._tags_in_use = {tag}
+        tags = chain(self._tags_in_use.copy(), self._other_tags())
+        return any(fits(Stat(stat.size, tag)) for tag in tags) or self._do_tags_move
 
     def read(self, start: int, stop: int | None) -> Bytes:
         with closing(Download(self, start, stop)) as download:
@@ -52,7 +80,7 @@ class RemoteFile:
             while runs:
                 if self.ignores_ranges:
                     _join_ascending(runs, downloads)
-                width = 1 if self.ignores_ranges or self.known is None else PARALLEL_RANGES
+                width = 1 if self.ignores_ranges or self.identity.stat is None else PARALLEL_RANGES
                 for run in islice(runs, len(downloads), width):
                     downloads.append(Download(self, run[0][0], run[-1][1], read_ahead // width))
                 yield from _cut(downloads[0], runs.popleft())
@@ -61,14 +89,22 @@ class RemoteFile:
             for download in downloads:
                 download.close()
 
-    def note(self, reply: Reply, request: Request) -> None:
-        """Learns the file's identity from the first reply, and holds later ones to it."""
-        size, tag = self.known or (None, None)
-        for old, new in ((size, reply.size), (tag, reply.tag)):
-            if None not in (old, new) and old != new:
-                raise changed(self.url)
-        self.known = Stat(reply.size if size is None else size, tag or reply.tag)
-        self.ignores_ranges |= reply.start < request.start
+    def _other_tags(self) -> Iterator[str | None]:
+        """Asks until each mirror has had its turn, or the tag has proved to move on by itself."""
+        if self._do_tags_move:
+            return
+        early: set[str | None] = set()
+        late: set[str | None] = set()
+        for found in (early, late):
+            if any(tag and not tag.startswith('"') for tag in early):
+                sleep(1)  # The tag is a date, which counts whole seconds.
+            for stop in (0, *[1] * MIRROR_TRIES):  # HEAD may have a tag of its own.
+                with closing(Download(self, 0, stop)) as download:
+                    list(download)
+                found.add(download.tag)
+                self._tags_in_use.add(download.tag)
+                yield download.tag
+        self._do_tags_move = any(early) and not any(early & late)
 
 
 class Download:
@@ -80,11 +116,17 @@ class Download:
         self.position = start
         self.has_unproven_end = False
         """True once it has ended where the connection may just as well have dropped."""
+        self.tag: str | None = None
+        """That of the latest reply."""
         self.file = file
         self._request = Request(start, stop, 0, read_ahead)
         self._response: Response = file.transport(self._request)
         self._retries = Retries(file.url, file.patience)
         self._doubtful_end: int | None = None
+        self._start, self._is_whole_file = start, (start, stop) == (0, None)
+        self._so_far = Excerpt(start, start, 0)
+        # For each tag, how much of this download the host is known to have under it.
+        self._proven: dict[str | None, Excerpt] = {}
 
     def __iter__(self) -> Iterator[bytes]:
         while True:
@@ -102,16 +144,21 @@ class Download:
 
     def close(self) -> None:
         self._response.close()
+        if self._so_far.stop > self._start:
+            self.file.identity.remember(self._so_far)
 
     def _receive(self) -> Iterator[bytes]:
-        reply = next(self._response)
-        assert isinstance(reply, Reply)
+        reply = reply_of(self._response)
         self._retries.is_open = True
-        self.file.note(reply, self._request)
+        self.file.identity.note(reply)
+        self.file.ignores_ranges |= reply.start < self._request.start
+        self.tag = reply.tag
         if reply.start > self.position:
             raise Transient("the host sent a later range than was asked for")
         limits = [end for end in (self._request.stop, self.file.stat().size) if end is not None]
         stop, at = min(limits, default=1 << 63), reply.start
+        if self.position < stop and not reply.is_tag_steady:
+            self._admit(reply.tag)
         while self.position < stop:
             try:
                 piece = next(self._response)
@@ -124,16 +171,74 @@ class Download:
             if fresh:
                 self.position += len(fresh)
                 self._retries.failures = 0
+                if not reply.is_tag_steady:
+                    self._record(fresh)
                 yield fresh
+
+    def _admit(self, tag: str | None) -> None:
+        """Goes on under a tag only if the host has the bytes so far under that tag as well."""
+        identity = self.file.identity
+        excerpts = identity.in_doubt(tag, self._is_whole_file)
+        proven = self._proven.get(tag, Excerpt(self._start, self._start, 0))
+        if proven.stop < self.position:
+            excerpts.append(
+                Excerpt(proven.stop, self.position, self._so_far.checksum, proven.checksum)
+            )
+        for excerpt in excerpts:
+            with closing(_Comparison(self.file, excerpt, {*identity.tags} - {tag})) as comparison:
+                comparison.run()
+        self._proven[tag] = self._so_far
+        if tag not in identity.tags:
+            identity.tags.append(tag)
+
+    def _record(self, piece: bytes) -> None:
+        self._so_far = Excerpt(self._start, self.position, crc32(piece, self._so_far.checksum))
+        self._proven[self.tag] = self._so_far
+        self.file.identity.check(self._so_far)
 
     def _check_end(self, reply: Reply, at: int) -> None:
         """Where nothing marks the end of the file, it takes two responses that end alike."""
         if self.file.stat().size is None and at == self.position:
-            if reply.framed or self._doubtful_end == at:
-                self.has_unproven_end = not reply.framed
+            if reply.is_framed or self._doubtful_end == at:
+                self.has_unproven_end = not reply.is_framed
                 return
             self._doubtful_end = at
         raise Transient("the connection closed early")
+
+
+class _Comparison(Download):
+    """Fetches an excerpt again, if it can from a mirror whose tag is not among `others`."""
+
+    def __init__(self, file: RemoteFile, excerpt: Excerpt, others: Container[str | None]) -> None:
+        super().__init__(file, excerpt.start, excerpt.stop)
+        self._expected, self._checksum, self._others = excerpt.checksum, excerpt.seed, others
+
+    def run(self) -> None:
+        deque(self, maxlen=0)
+        if self._checksum != self._expected:
+            raise changed(self.file.url)
+
+    def _admit(self, tag: str | None) -> None:
+        if tag in self._others and self._retries.failures < MIRROR_TRIES:
+            raise Transient("another mirror answered")
+
+    def _record(self, piece: bytes) -> None:
+        self._checksum = crc32(piece, self._checksum)
+
+
+def _transport(url: str, access: Access, is_on_hub: bool) -> Transport:
+    # aiohttp and huggingface_hub are slow to import, and local shards need neither.
+    from .http import HttpTransport
+    from .hub import HubTransport
+    from .s3 import S3Transport
+
+    if is_on_hub:
+        return DecodingTransport(url, HubTransport(url, access))
+    if protocol_of(url) in ("http", "https"):
+        return DecodingTransport(url, HttpTransport(url, access))
+    if protocol_of(url) in ("s3", "s3a"):
+        return S3Transport(url, access)
+    return GenericTransport(url, access)
 
 
 def _join_ascending(runs: deque[list[Range]], downloads: deque[Download]) -> None:

@@ -7,13 +7,14 @@ from time import sleep
 from typing import TypeVar
 
 from .._errors import TransferError, logger, public_url
-from .transport import Transient, transient_cause
+from .answers import failure_of
+from .transport import Transient
 
 T = TypeVar("T")
 
 FIRST_PAUSE = 0.05
 
-# Its own generator: a retry must not disturb the random numbers of a seeded training run.
+# This module has its own generator: a retry must not disturb the random numbers of a seeded run.
 _jitter = random.SystemRandom()
 
 
@@ -36,12 +37,12 @@ class Retries:
     url: str
     patience: Patience
     failures: int = 0
-    """Since the last progress."""
+    """Failed tries since the last progress."""
     is_open: bool = False
     """Whether the host has answered with the file yet."""
 
     def wait(self, failure: Transient, offset: int = 0) -> None:
-        """Until the next try is due. Raises if there is to be none."""
+        """Sleeps until the next try is due, or raises if the budget is spent."""
         patience = self.patience
         self.failures += 1
         if self.failures > (patience.read_retries if self.is_open else patience.open_tries - 1):
@@ -64,12 +65,12 @@ class Retries:
 
 
 def retried(look_up: Callable[[], T], url: str, patience: Patience) -> T:
-    """For listings, which other libraries send."""
+    """Gives our retries to a request that another library sends, such as a listing."""
     retries = Retries(url, patience)
     while True:
         try:
             return look_up()
         except Exception as error:
-            if not (failure := transient_cause(error)):
+            if not isinstance(failure := failure_of(error), Transient):
                 raise
             retries.wait(failure)

@@ -7,35 +7,38 @@ import aiohttp
 
 from .._errors import AccessError, TransferError
 from .access import Access
-from .pump import Pump, body_of
-from .transport import Reply, Request, Transient, http_reply, range_header
+from .answers import http_failure, http_reply
+from .pump import LoopPump
+from .transport import Reply, Request, Transient
+
+PIECE = 1 << 18
 
 
 class S3Transport:
     def __init__(self, url: str, access: Access) -> None:
         self._url, self._access = url, access
 
-    def __call__(self, request: Request) -> Pump:
+    def __call__(self, request: Request) -> LoopPump:
         fs, path = self._access.file_system(self._url)
-        return Pump(_receive(fs, path, request), fs.loop, request.read_ahead)
+        return LoopPump(request, _receive(fs, path, request), fs.loop)
 
 
 async def _receive(fs: Any, path: str, request: Request) -> AsyncGenerator[Reply | bytes, None]:
     from botocore import exceptions
 
     bucket, key, version = fs.split_path(path)
-    arguments = {"Bucket": bucket, "Key": key, "VersionId": version, **fs.req_kw}
-    arguments["Range"] = range_header(request)
+    arguments = {**fs.s3_additional_kwargs, **fs.req_kw, "Bucket": bucket, "Key": key}
+    arguments |= {"VersionId": version, "Range": request.range_header}
     try:
         await fs.set_session()
         client = await fs.get_s3(bucket)
-        answer = await client.get_object(**{name: v for name, v in arguments.items() if v})
-        try:
+        # `s3_additional_kwargs` also hold arguments that only a write takes.
+        taken = client.meta.service_model.operation_model("GetObject").input_shape.members
+        answer = await client.get_object(**{n: v for n, v in arguments.items() if v and n in taken})
+        async with answer["Body"]:
             yield _reply(answer, request)
-            async for piece in body_of(answer["Body"].raw_stream.content):
+            while piece := await answer["Body"].read(PIECE):
                 yield piece
-        finally:
-            answer["Body"].close()
     except exceptions.ClientError as error:
         yield _reply(error.response, request)
     except exceptions.NoCredentialsError:
@@ -48,5 +51,14 @@ async def _receive(fs: Any, path: str, request: Request) -> AsyncGenerator[Reply
 
 
 def _reply(answer: dict[str, Any], request: Request) -> Reply:
-    metadata = answer["ResponseMetadata"]
-    return http_reply(metadata["HTTPStatusCode"], metadata["HTTPHeaders"], request)
+    metadata, code = answer["ResponseMetadata"], answer.get("Error", {}).get("Code", "")
+    status, headers = metadata["HTTPStatusCode"], metadata["HTTPHeaders"]
+    # S3 answers both of these with HTTP 400.
+    if code == "RequestTimeout":
+        raise Transient(f"the host answered {code}", status)
+    if code in ("ExpiredToken", "TokenRefreshRequired"):
+        remedy = "Renew them, or use a profile or role, whose credentials renew themselves"
+        raise AccessError(f"the host answered {code}: the AWS credentials have expired", remedy)
+    if code and status != 416:
+        raise http_failure(status, headers, code)
+    return http_reply(status, headers, request)

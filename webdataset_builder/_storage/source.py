@@ -1,6 +1,7 @@
 """What the reader needs of a file, wherever it lies: its identity, and ranges of its bytes."""
 
 import io
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -53,12 +54,31 @@ class Source(Protocol):
     def ignores_ranges(self) -> bool:
         """Whether each read has proved to start from the first byte, whatever it asks for."""
 
+    def former_stat(self) -> Stat:
+        """What the first release took for `stat`, and stored things under."""
+
+    def answers_to(self, fits: Callable[[Stat], bool]) -> bool:
+        """Whether a stored stamp `fits` any `Stat` that this version of the file goes by."""
+
     def stat(self) -> Stat: ...
     def read(self, start: int, stop: int | None) -> Bytes: ...
     def read_ranges(
         self, ranges: Sequence[Range], read_ahead: int = READ_AHEAD
     ) -> Generator[Bytes, None, None]: ...
     def open(self, start: int = 0, read_ahead: int = READ_AHEAD) -> Pieces: ...
+
+
+class OneStat(ABC):
+    """The base of a source that has only ever gone by its `stat`."""
+
+    @abstractmethod
+    def stat(self) -> Stat: ...
+
+    def former_stat(self) -> Stat:
+        return self.stat()
+
+    def answers_to(self, fits: Callable[[Stat], bool]) -> bool:
+        return fits(self.stat())
 
 
 def changed(url: str) -> ShardError:

@@ -13,10 +13,10 @@ import numpy as np
 
 from .._tar.buffers import Bytes
 from .local import LocalPieces, mapped
-from .source import READ_AHEAD, Range, Stat
+from .source import READ_AHEAD, OneStat, Range, Stat
 
 
-class Spool:
+class Spool(OneStat):
     """The file has no name, so it vanishes when its last reader closes it or is killed."""
 
     seeks_freely = True

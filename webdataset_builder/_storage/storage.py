@@ -6,12 +6,10 @@ from typing import Any
 
 from .._threads import PARALLEL_REQUESTS, thread_count
 from .access import Access, protocol_of
-from .generic import GenericTransport
 from .local import LocalFile
 from .remote import RemoteFile
 from .retries import retried
 from .source import Source
-from .transport import Transport
 
 
 class Storage:
@@ -28,7 +26,7 @@ class Storage:
         if is_local(url):
             return LocalFile(url, self._use_mmap)
         if url not in self._remote:
-            self._remote[url] = RemoteFile(url, self._transport(url), self.access.patience)
+            self._remote.setdefault(url, RemoteFile(url, self.access))
         return self._remote[url]
 
     def free_size(self, url: str) -> int | None:
@@ -51,17 +49,6 @@ class Storage:
         fs, path = self.access.file_system(folder)
         entries = retried(lambda: fs.ls(path, detail=True, **options), folder, self.access.patience)
         return {entry["name"].rstrip("/").rpartition("/")[2]: entry for entry in entries}
-
-    def _transport(self, url: str) -> Transport:
-        # aiohttp and huggingface_hub are slow to import, and local shards need neither.
-        from .http import HttpTransport
-        from .s3 import S3Transport
-
-        if protocol_of(url) in ("http", "https", "hf"):
-            return HttpTransport(url, self.access)
-        if protocol_of(url) in ("s3", "s3a"):
-            return S3Transport(url, self.access)
-        return GenericTransport(url, self.access)
 
 
 def is_local(url: str) -> bool:

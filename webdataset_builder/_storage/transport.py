@@ -1,16 +1,13 @@
 """What every kind of remote host implements: one request, with no recovery of its own."""
 
-import re
-import time
-from collections.abc import Mapping
-from email.utils import mktime_tz, parsedate_tz
+from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
-from .._errors import AccessError, MissingShardError, TransferError
-
-LONGEST_DEMANDED_PAUSE = 900
 # Seconds that an unused connection stays open: enough to serve the next request of a busy reader.
 KEEP_ALIVE = 1
+# Seconds of silence that end a first try. A host may have to fetch a file before it can reply.
+SILENCE_BEFORE_REPLY, SILENCE_IN_BODY = 30, 10
+LONGEST_SILENCE = 300
 
 
 class Request(NamedTuple):
@@ -21,6 +18,16 @@ class Request(NamedTuple):
     """Failed tries since the last progress."""
     read_ahead: int
 
+    @property
+    def range_header(self) -> str | None:
+        if self.stop is not None:
+            return f"bytes={self.start}-{max(self.start, self.stop - 1)}"
+        return f"bytes={self.start}-" if self.start else None
+
+    def silence(self, first: float = SILENCE_BEFORE_REPLY) -> float:
+        """The seconds of silence that end this try. They double with each failure."""
+        return min(first * (1 << min(self.failures, 10)), longest_silence())
+
 
 class Reply(NamedTuple):
     start: int
@@ -29,13 +36,20 @@ class Reply(NamedTuple):
     """The size of the whole file."""
     tag: str | None
     """Changes when the file does."""
-    framed: bool = True
+    is_tag_steady: bool = True
+    """False if the tag may also change while the file does not, as between mirrors."""
+    cdn_tag: str | None = None
+    """The ETag at the address that the Hub redirects to."""
+    is_framed: bool = True
     """False if a dropped connection would look like the end of the body."""
+    is_encoded: bool = False
+    """Whether the body is labelled `Content-Encoding: gzip`."""
 
 
 class Response(Protocol):
     """Yields a `Reply`, then the body in pieces."""
 
+    def __iter__(self) -> Iterator[Reply | bytes]: ...
     def __next__(self) -> Reply | bytes: ...
     def close(self) -> None: ...
 
@@ -52,67 +66,20 @@ class Transient(Exception):
         self.status, self.pause = status, pause
 
 
-def http_reply(status: int, headers: Mapping[str, str], request: Request) -> Reply:
-    """Reads an HTTP answer, whose header names are given in lower case, or raises its error."""
-    stated = re.fullmatch(r"bytes[ =](?:(\d+)-\d+|\*)/(\d+|\*)", headers.get("content-range", ""))
-    size = int(stated[2]) if stated and stated[2] != "*" else None
-    tag = headers.get("etag", "").removeprefix("W/") or headers.get("last-modified")
-    framed = "content-length" in headers or "chunked" in headers.get("transfer-encoding", "")
-    if status == 200:
-        length = headers.get("content-length", "")
-        return Reply(0, int(length) if length.isdecimal() else None, tag, framed)
-    if status == 206 and stated and stated[1]:
-        return Reply(int(stated[1]), size, tag, framed)
-    if status == 416:
-        return Reply(request.start, request.start if size is None else size, None)
-    reason = f"the host answered HTTP {status}"
-    if status in (404, 410):
-        raise MissingShardError(f"{reason}: there is no such file", "Check the address")
-    if status in (401, 403):
-        remedy = "Pass `token` (or run `hf auth login`) for the Hub, `storage_options` elsewhere"
-        raise AccessError(f"{reason}: access is denied", remedy)
-    if _is_transient(status):
-        raise Transient(reason, status, _demanded_pause(status, headers))
-    raise TransferError(reason, "Check the address and `storage_options`")
+def reply_of(response: Response) -> Reply:
+    reply = next(response)
+    assert isinstance(reply, Reply)
+    return reply
 
 
-def transient_cause(error: Exception) -> Transient | None:
-    """Reads an error of the Hub's client, or of fsspec's. None if another try cannot cure it."""
-    response = getattr(error, "response", None)
-    if status := getattr(response, "status_code", None):
-        pause = _demanded_pause(status, getattr(response, "headers", {}))
-        reason = f"the host answered HTTP {status}"
-        return Transient(reason, status, pause) if _is_transient(status) else None
-    # By name, because the Hub's client has moved from one HTTP library to another.
-    names = {kind.__name__ for kind in type(error).__mro__}
-    is_lost = names & {"TransportError", "ClientConnectionError", "ConnectionResetError"}
-    return Transient(type(error).__name__) if is_lost else None
+def body_of(response: Response) -> Iterator[bytes]:
+    """What follows the reply."""
+    return (piece for piece in response if isinstance(piece, bytes))
 
 
-def idle_timeout(failures: int = 0) -> float:
-    """Seconds of silence that end a try: short at first, and never above the Hub client's."""
+def longest_silence() -> float:
+    """`HF_HUB_DOWNLOAD_TIMEOUT` if it is set. Its default is too short for some hosts."""
     from huggingface_hub import constants
 
-    return float(min(constants.HF_HUB_DOWNLOAD_TIMEOUT, 10 << min(failures, 10)))
-
-
-def range_header(request: Request) -> str | None:
-    if request.stop is not None:
-        return f"bytes={request.start}-{max(request.start, request.stop - 1)}"
-    return f"bytes={request.start}-" if request.start else None
-
-
-def _is_transient(status: int) -> bool:
-    return status in (408, 425, 429) or (status >= 500 and status != 501)
-
-
-def _demanded_pause(status: int, headers: Mapping[str, str]) -> float | None:
-    pauses = []
-    retry_after = headers.get("retry-after", "").strip()
-    if re.fullmatch(r"\d+(\.\d+)?", retry_after):
-        pauses.append(float(retry_after))
-    elif date := parsedate_tz(retry_after):
-        pauses.append(mktime_tz(date) - time.time())
-    if status == 429 and (reset := re.search(r";\s*t\s*=\s*(\d+)", headers.get("ratelimit", ""))):
-        pauses.append(float(reset[1]))
-    return min(max(pauses), LONGEST_DEMANDED_PAUSE) if pauses else None
+    setting = constants.HF_HUB_DOWNLOAD_TIMEOUT
+    return LONGEST_SILENCE if setting == constants.DEFAULT_DOWNLOAD_TIMEOUT else setting

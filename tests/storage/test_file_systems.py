@@ -1,0 +1,117 @@
+"""What is particular to S3, and to the file systems that have no transport of their own."""
+
+import io
+import zipfile
+
+import aiohttp
+import fsspec
+import pytest
+from fsspec.implementations.memory import MemoryFileSystem
+
+from tests.servers import Fault
+from tests.support import keys, ours, tar_bytes
+from webdataset_builder import ShardError
+from webdataset_builder._errors import AccessError
+from webdataset_builder._storage.access import Access
+from webdataset_builder._storage.storage import Storage
+
+pytestmark = pytest.mark.usefixtures("pauses")
+
+KEYS = [f"{number:02d}" for number in range(30)]
+SHARD = tar_bytes((f"{key}.bin", key.encode() * 200_000) for key in KEYS)
+
+
+def s3_error(status, code):
+    return Fault(status, body=f"<Error><Code>{code}</Code><Message>No.</Message></Error>".encode())
+
+
+def test_s3_gets_the_additional_arguments_that_a_read_takes(s3):
+    additional = {"SSECustomerAlgorithm": "AES256", "SSECustomerKey": "k" * 32, "ACL": "private"}
+    options = s3.front.storage_options | {"s3_additional_kwargs": additional}
+    assert Storage(Access(storage_options=options)).source(*s3.put(b"data")).read(0, 4).size == 4
+    (request,) = s3.server.requests
+    assert request.headers["x-amz-server-side-encryption-customer-algorithm"] == "AES256"
+    assert request.headers["x-amz-server-side-encryption-customer-key"]
+
+
+def test_s3_times_out_with_400(s3):
+    source = Storage(Access(storage_options=s3.front.storage_options)).source(*s3.put(b"data"))
+    left = s3.server.script(*[s3_error(400, "RequestTimeout")] * 2)
+    assert source.read(0, None).tobytes() == b"data"
+    assert not left
+
+
+def test_s3_names_expired_credentials(s3, pauses):
+    s3.server.faults = lambda request: s3_error(400, "ExpiredToken")
+    with pytest.raises(AccessError, match=r"000\.tar.*ExpiredToken.*Renew"):
+        s3.load(s3.put(b"data"))
+    assert not pauses
+
+
+class HttpError(Exception):
+    """As in gcsfs."""
+
+    def __init__(self, code):
+        self.code = code
+
+
+class Flaky(MemoryFileSystem):
+    """Each file that it opens fails with `error` after 3 MB."""
+
+    protocol = "flaky"
+    error = None
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(path.removeprefix("flaky:/"))
+
+    def _open(self, path, *args, **kwargs):
+        file, error = io.BytesIO(self.store[path].getvalue()), self.error
+        reads = iter(range(3))
+
+        class File(io.BufferedReader):
+            def read(self, size):
+                if next(reads, None) is None:
+                    raise error
+                return super().read(size)
+
+        return File(file)
+
+
+@pytest.fixture
+def flaky():
+    fsspec.register_implementation("flaky", Flaky, clobber=True)
+    fsspec.filesystem("memory").pipe("/flaky/a.tar", SHARD)
+    yield "flaky://flaky/a.tar"
+    fsspec.filesystem("memory").rm("/flaky/a.tar")
+
+
+@pytest.mark.parametrize(
+    "error",
+    [aiohttp.ClientPayloadError(), HttpError(503), EOFError(), ConnectionResetError()],
+    ids=lambda error: type(error).__name__,
+)
+def test_another_file_system_resumes(flaky, monkeypatch, streaming, error):
+    monkeypatch.setattr(Flaky, "error", error)
+    assert keys(ours(flaky, streaming=streaming)) == KEYS
+
+
+@pytest.mark.parametrize("error", [HttpError(403), TypeError("a wrong option")], ids=repr)
+def test_another_file_system_fails_at_once_where_a_retry_is_useless(
+    flaky, monkeypatch, pauses, error
+):
+    monkeypatch.setattr(Flaky, "error", error)
+    with pytest.raises((ShardError, TypeError), match=r"HTTP 403|a wrong option"):
+        list(ours(flaky, streaming=True))
+    assert not pauses
+
+
+@pytest.mark.parametrize("fault", [Fault(cut=1), Fault(503), Fault(0)], ids=["cut", "503", "none"])
+def test_a_shard_in_a_zip_on_a_web_server_resumes(http, fault):
+    with zipfile.ZipFile(http.server.folder / "a.zip", "w") as archive:
+        archive.writestr("a.tar", SHARD)
+    source = Storage(Access()).source(f"zip://a.tar::{http.server.url('a.zip')}")
+    assert source.read(0, None).tobytes() == SHARD
+    for healthy in range(len(http.server.requests)):
+        http.server.script(*[Fault()] * healthy, *[fault] * 4)
+        assert source.read(7_000_000, None).tobytes() == SHARD[7_000_000:]
