@@ -38,7 +38,7 @@ class Lookahead:
         if size - position >= LEAD:
             return
         for shard in self.upcoming[: max(1, LEAD // size)]:
-            if shard.has_index or shard.copy:
+            if shard.has_index or shard.copy or shard.landmarks:
                 return
             if shard.url not in self._opened:
                 following = self._storage.source(shard.url)
