@@ -57,6 +57,7 @@ _FOR_THE_BUILDER = (
 _FOR_TABLES = (
     "iterable_dataset:IterableDataset._prepare_ex_iterable_for_iteration",
     "iterable_dataset:IterableDataset._head",
+    "iterable_dataset:shift_ex_examples_rngs",
     "iterable_dataset:FormattedExamplesIterable._iter_arrow",
     "iterable_dataset:CyclingMultiSourcesExamplesIterable._get_indices_iterator",
     "formatting.np_formatter:NumpyFormatter._tensorize",

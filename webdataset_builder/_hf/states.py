@@ -37,6 +37,10 @@ class Progress(dict[str, Any]):
     def read(self) -> State:
         return self.now() if self.now else dict(self) or self._start()
 
+    @property
+    def has_begun(self) -> bool:
+        return bool(self.now or len(self))
+
     def follow(self, batch: Batch) -> None:
         """Moves past a batch that is being handed out."""
         self.now = partial(batch.after, len(batch.table))
@@ -75,14 +79,15 @@ def check_layout(saved: State, start: State) -> None:
         )
 
 
-def source_states(state: Any) -> list[State]:
+def source_states(state: Any) -> list[State | None]:
     """The states of our sources inside a dataset's state, in the order of the chain.
 
     Each resumes right after the rows that the dataset had handed out. Only steps that hold rows
-    back make it inexact: a batched `map` repeats its batch, and a shuffle buffer is lost.
+    back make it inexact: a batched `map` repeats its batch, and a shuffle buffer is lost. The first
+    release wrote None for a dataset of a mixture that had not started.
     """
     if isinstance(state, list):
-        return [source for item in state for source in source_states(item)]
+        return [source for item in state for source in (source_states(item) if item else [None])]
     if not isinstance(state, dict):
         return []
     if _is_of_source(state):

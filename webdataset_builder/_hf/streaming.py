@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import partial
@@ -10,17 +11,21 @@ from typing import Any
 import datasets
 import numpy as np
 
-from . import cached
+from . import cached, host, second_split
 from .features import adopt, as_export, origin_of
+from .lengths import row_count
 from .patches import Stock, Wrappers
 from .run import Run
 from .source import sources_of
+from .states import Progress, State
 from .steps import Filter, Rename, aligned
 from .values import holds_media
 
 
 class IterableDataset(datasets.IterableDataset):
     """Each override leaves to its parent the arguments that it does not know."""
+
+    _state_dict: Any
 
     @property
     def _ex_iterable(self) -> Any:
@@ -34,17 +39,22 @@ class IterableDataset(datasets.IterableDataset):
     # Reading
 
     def _prepare_ex_iterable_for_iteration(self, *arguments: Any, **keywords: Any) -> Run:
-        # The parent must not load the state, which is laid out for a `Run`.
-        saved: dict[str, Any] | None = self._starting_state_dict
-        self._starting_state_dict: dict[str, Any] | None = None
-        try:
-            run = Run(super()._prepare_ex_iterable_for_iteration(*arguments, **keywords))
-        finally:
-            self._starting_state_dict = saved
+        run = self._run(*arguments, **keywords)
         self._state_dict = self._starting_state()
         progress = run.load_state_dict(self._state_dict["examples_iterable"])
         self._state_dict["examples_iterable"] = progress
         return run
+
+    def _run(self, *arguments: Any, **keywords: Any) -> Run:
+        """The chain for this epoch and node."""
+        # The parent must not load the state, which is laid out for a `Run`, nor replace it.
+        saved, live = self._starting_state_dict, vars(self).get("_state_dict")
+        self._starting_state_dict: dict[str, Any] | None = None
+        try:
+            return Run(super()._prepare_ex_iterable_for_iteration(*arguments, **keywords))
+        finally:
+            self._starting_state_dict = saved
+            self._state_dict = live
 
     def _starting_state(self) -> dict[str, Any]:
         saved = self._starting_state_dict
@@ -54,9 +64,30 @@ class IterableDataset(datasets.IterableDataset):
 
     def __iter__(self) -> Iterator[Any]:
         """Until its first row, a worker would report the state of its parent or its last pass."""
-        self._state_dict = self._starting_state()
+        self._state_dict = state = self._starting_state()
+        state["examples_iterable"] = state["examples_iterable"] or Progress(self._start_of_worker)
         rows: Iterator[Any] = super().__iter__()
         return rows
+
+    def _start_of_worker(self) -> State:
+        """`datasets` cuts a worker's share only at its first row, but a state must name it."""
+        run, torch_data = self._run(), sys.modules.get("torch.utils.data")
+        worker = torch_data and torch_data.get_worker_info()
+        if worker and worker.id < run.num_shards:
+            run = run.shard_data_sources(worker.num_workers, worker.id, contiguous=False)
+            run = host.find("iterable_dataset:shift_ex_examples_rngs")(run, worker.id)
+        return run._init_state_dict().read()
+
+    def set_epoch(self, *arguments: Any, **keywords: Any) -> None:
+        second_split.warn_of_accelerate(self)
+        super().set_epoch(*arguments, **keywords)
+        progress = self._state_dict["examples_iterable"]
+        if isinstance(progress, Progress) and not progress.has_begun:
+            self._prepare_ex_iterable_for_iteration()  # Its state is of the new epoch already.
+
+    def shard(self, *arguments: Any, **keywords: Any) -> Any:
+        second_split.warn_of_shard(self._ex_iterable)
+        return super().shard(*arguments, **keywords)
 
     def load_state_dict(self, state_dict: dict[str, Any], *more: Any, **keywords: Any) -> None:
         """Until its first row, a resumed worker would report the start of the epoch."""
@@ -139,8 +170,26 @@ class IterableDataset(datasets.IterableDataset):
     def _after(self, step: Any, features: datasets.Features) -> Any:
         dataset = self.cast(features)  # A copy with all our settings, whichever the host has.
         dataset._ex_iterable = step
+        dataset.__class__ = _class_for(step)
         dataset._prepare_ex_iterable_for_iteration()
         return dataset
+
+
+class CountedIterableDataset(IterableDataset):
+    """Trainers tell by `len` whether a stream is `Sized`, so only this class may have it."""
+
+    def __len__(self) -> int:
+        count = row_count(self._run())
+        assert count is not None
+        return count
+
+    def __bool__(self) -> bool:
+        """As any other stream, also if it is empty."""
+        return True
+
+
+def _class_for(chain: Any) -> type[IterableDataset]:
+    return IterableDataset if row_count(chain) is None else CountedIterableDataset
 
 
 def install() -> None:
@@ -159,18 +208,14 @@ def _choose_class(stock: Stock, self: Any, *arguments: Any, **keywords: Any) -> 
     """`datasets` spells out its own class wherever it derives a stream."""
     stock(self, *arguments, **keywords)
     sources = list(sources_of(getattr(self, "_ex_iterable", None)))
-    is_ranked = any(source.stream.reader.options.world_size > 1 for source in sources)
-    if is_ranked and getattr(self, "_distributed", None):
-        raise ValueError(
-            "The stream is already one rank's share, through `rank` and `world_size`. Remove "
-            "either those options or split_dataset_by_node."
-        )
+    if sources and getattr(self, "_distributed", None):
+        second_split.refuse_split_by_node(self._ex_iterable)
     if not sources:
         if cached.looks_exported(self.features) and not origin_of(self.features):
             self.info.features = as_export(self.features)
     elif type(self) is datasets.IterableDataset and all(s.has_tables for s in sources):
         chain = vars(self).pop("_ex_iterable")
-        self.__class__ = IterableDataset
+        self.__class__ = _class_for(chain)
         self._ex_iterable = aligned(chain, self.features, self._token_per_repo_id)
         self._prepare_ex_iterable_for_iteration()
 

@@ -30,6 +30,7 @@ from .cached import require_embedding
 from .config import CACHE_OPTIONS, FORMAT_OPTIONS, WebDatasetConfig, access_with, options_of
 from .downloads import local_copies
 from .features import Origin, adopt
+from .resume import saved_workers
 from .schemas import (
     conformed,
     declared_schema,
@@ -165,7 +166,7 @@ class WebDataset(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
         return iterable
 
     def _iterable(self, shards: list[Shard]) -> ShardsIterable:
-        stream = Stream.of(self._reader, shards, self._schema)
+        stream = Stream.of(self._reader, shards, self._schema, saved_workers(self._options.resume))
         has_tables = not any(host.stream_changes())
         return ShardsIterable(stream, self.info.features, self._origin, has_tables)
 
