@@ -57,7 +57,8 @@ class Harness:
             return [], {**run, "shards": [], "samples": 0, "kind": ""}
         workload = WORKLOADS[name]
         paths = provide(workload, self.data, self.scale)[: job.shards]
-        root = self.processes.ask_server(self.data)["url"] if job.remote else self.data
+        is_remote = job.remote and not side.local
+        root = self.processes.ask_server(self.data)["url"] if is_remote else self.data
         return paths, {
             **run,
             "shards": [f"{root}/{path.relative_to(self.data)}" for path in paths],

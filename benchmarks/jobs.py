@@ -95,6 +95,11 @@ GROUPS = {
             ("text-16", "images-16"), streams("undecoded"), (LINK, REQUESTS, HEAP), remote=True),
         Job("http-first-row", f"Time to the first row over HTTP ({NETWORK})",
             ("text-16", "images-16"), streams("first_row"), (REQUESTS,), remote=True),
+        Job("second-epoch",
+            f"A second epoch from `shard_cache` against a local one, media undecoded ({NETWORK})",
+            ("text-16", "images-16"),
+            (Side("ours", "second_epoch"), Side("ours", "second_epoch", label="local", local=True)),
+            (MOVED, REQUESTS), remote=True),
     ),
     "indexes": (
         Job("reference", 'Cache build with `media="reference"`',

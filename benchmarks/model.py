@@ -11,6 +11,7 @@ class Side:
     task: str
     options: dict[str, Any] = field(default_factory=dict)  # keywords for the load call
     label: str = ""  # needed where one contender runs on two sides
+    local: bool = False  # reads from disk even in a remote job
 
     @property
     def name(self) -> str:

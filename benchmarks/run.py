@@ -5,6 +5,7 @@ Standard library only: DALI's environment imports this too.
 
 import json
 import tarfile
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import cycle, islice
@@ -45,6 +46,11 @@ class Run:
     scratch: str  # an empty folder, on tmpfs where there is one
     options: dict[str, Any]  # keywords for the load call
     score: float | None = field(default=None, init=False)  # set by a task that measures quality
+    started: float = field(default=0, init=False)
+
+    def start_clock(self) -> None:
+        """A task may call this again, to leave out what it has done so far."""
+        self.started = time.perf_counter()
 
     @property
     def layout(self) -> Layout:

@@ -45,9 +45,9 @@ def time_task(contender: ModuleType, name: str, run: Run, parent: Connection) ->
         with contextlib.ExitStack() as stack:
             if hasattr(contender, "session"):
                 stack.enter_context(contender.session(run, task))
-            start = time.perf_counter()
+            run.start_clock()
             rows = task(run)
-            seconds = time.perf_counter() - start
+            seconds = time.perf_counter() - run.started
         parent.send({"seconds": seconds, "rows": rows, "score": run.score})
     except Exception as error:
         parent.send(failure(error))

@@ -1,7 +1,9 @@
 """The options that all front ends share, each described and checked here."""
 
+import os
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from decimal import Decimal
 from numbers import Integral
@@ -82,6 +84,10 @@ class Options:
     """True makes a stream endless: when an epoch ends the next begins."""
     resume: Sequence[Mapping[str, Any]] | None = field(default=None, repr=False)
     """The saved states of all ranks. Their epoch holds what they had not handed out."""
+    shard_cache: str | os.PathLike[str] | None = None
+    """A local folder that keeps remote shards as they stream by."""
+    shard_cache_size: int | str | None = None
+    """Its limit, in bytes or as text such as "500GB". None by default."""
     _sizes: Sizes = field(default=Sizes(), kw_only=True, repr=False)
     """Private: tests pass small ones, so that small shards take every path."""
 
@@ -112,6 +118,12 @@ class Options:
             or (isinstance(self.decoders, Mapping) and all(map(_is_name, self.decoders))),
             'a dict such as {"cap": "txt"}',
         )
+
+        folder, limit = self.shard_cache, self.shard_cache_size
+        self._require("shard_cache", folder is None or _is_local_path(folder), "a local folder")
+        if limit is not None:
+            self._require("shard_cache", folder is not None, "a folder if shard_cache_size is set")
+            self._require("shard_cache_size", _is_size(limit), 'bytes, or text such as "500GB"')
 
         are_states = isinstance(self.resume, list | tuple) and len(self.resume) > 0
         if self.resume is not None and not (
@@ -154,6 +166,16 @@ def parse_size(size: int | float | str) -> int:
 
 def _is_count(value: object, least: int = 1) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
+
+
+def _is_size(value: Any) -> bool:
+    with suppress(ValueError):
+        return parse_size(value) > 0
+    return False
+
+
+def _is_local_path(value: object) -> bool:
+    return isinstance(value, os.PathLike) or (_is_name(value) and "://" not in str(value))
 
 
 def _is_name(value: object) -> bool:

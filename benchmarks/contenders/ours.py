@@ -10,7 +10,7 @@ import numpy as np
 
 import webdataset_builder
 from benchmarks.contenders.pipelines import Pipelines, load_dataset
-from benchmarks.run import SHARD_SIZE, Run, count_indexed, plain_dicts
+from benchmarks.run import SHARD_SIZE, Run, count, count_indexed, plain_dicts
 from webdataset_builder import WebDataset  # noqa: F401  (loaded lazily: keep it off the clock)
 from webdataset_builder._cli.main import main
 
@@ -39,6 +39,14 @@ def _write(run: Run, data: Any) -> int:
 
 
 class Ours(Pipelines):
+    def second_epoch(self, run: Run) -> int:
+        """Local shards pass the shard cache by."""
+        stream = _load(run.shards, split="train", streaming=True, shard_cache=run.scratch)
+        count(stream := stream.decode(False))
+        stream.set_epoch(1)
+        run.start_clock()
+        return count(stream)
+
     def index(self, run: Run) -> int:
         main(["index", *run.shards, "--output", run.scratch])
         return count_indexed(run.scratch)

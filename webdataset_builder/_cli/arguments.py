@@ -90,6 +90,8 @@ def _add_reader_options(command: argparse.ArgumentParser, decodes: bool) -> None
     add = command.add_argument_group("reading, as in load_dataset").add_argument
     add("--key-rule", choices=CHOICES["key_rule"], help="default: first_dot")
     add("--storage-options", type=_object, default={}, metavar="JSON", help="for fsspec")
+    add("--shard-cache", metavar="FOLDER", help="keeps remote shards as they are read")
+    add("--shard-cache-size", type=_size, metavar="SIZE", help="its limit; default: none")
     add("--num-threads", type=int, metavar="N", help="default: the cores, up to 8")
     if not decodes:
         return

@@ -48,7 +48,7 @@ def _downloaded(urls: list[str], storage: Storage, config: Any) -> dict[str, str
         # Errors name the copy, so it bears the shard's name.
         name = re.sub(r"[^\w.-]", "_", posixpath.basename(public_url(url)), flags=re.ASCII)[-100:]
         path = folder / f"{host.hash_url_to_filename(url)}-{name}"
-        download(storage.source(url), path, config.force_download, abandoned)
+        download(storage.uncached(url), path, config.force_download, abandoned)
         return url, str(path)
 
     is_quiet = datasets.are_progress_bars_disabled() or None

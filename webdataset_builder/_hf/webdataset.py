@@ -104,7 +104,7 @@ class WebDataset(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
         self._reader = Reader.of(options, access, str(cache_dir), declared)
         splits = (self.config.data_files or {}) if options.media == "reference" else {}
         urls = [url for urls in splits.values() for url in urls if not is_local(url)]
-        grants = {public_url(url): (url, access) for url in urls}
+        grants = {public_url(url): (url, self._reader.storage.access) for url in urls}
         references.grants.update(grants)
         self._origin = Origin(options.on_error, options.num_threads, grants)
 

@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from .._shards.indexes import Indexes
 from .._shards.shard import Shard
 from .._storage.source import Pieces, Source
-from .._storage.storage import Storage
+from .._storage.storage import CurrentSources, Storage
 
 # The next shards are opened when less than this is left of the present one.
 LEAD = 32 << 20
@@ -18,13 +18,15 @@ class Lookahead:
     def __init__(self, storage: Storage, indexes: Indexes, has_thread: bool) -> None:
         self.upcoming: Sequence[Shard] = ()
         """The shards that may be made ready."""
-        self._storage, self._indexes, self._has_thread = storage, indexes, has_thread
+        self.sources = CurrentSources(storage)
+        self._indexes, self._has_thread = indexes, has_thread
         self._opened: dict[str, Pieces] = {}
         self._pool = ThreadPoolExecutor(1, thread_name_prefix="webdataset_builder")
         self._scan: Future[object] | None = None
 
     def close(self) -> None:
         self._pool.shutdown()
+        self.sources.close()
         while self._opened:
             self._opened.popitem()[1].close()
 
@@ -41,7 +43,7 @@ class Lookahead:
             if shard.has_index or shard.copy or shard.landmarks:
                 return
             if shard.url not in self._opened:
-                following = self._storage.source(shard.url)
+                following = self.sources.source(shard.url)
                 if following.seeks_freely:
                     return
                 self._opened[shard.url] = following.open(0, read_ahead)
@@ -49,13 +51,13 @@ class Lookahead:
     def scan_next(self) -> None:
         """The scan leaves its index in `Indexes`. If it fails, the reader's own scan will too."""
 
-        def scan(shard: Shard) -> object:
-            size = self._storage.free_size(shard.url)
-            is_quick = size is not None and size <= LARGEST_SCANNED
-            return is_quick and self._indexes.get(shard, self._storage.source(shard.url))
+        def scan(shard: Shard, source: Source) -> object:
+            is_quick = source.seeks_freely and (source.stat().size or 0) <= LARGEST_SCANNED
+            return is_quick and self._indexes.get(shard, source)
 
         if self._has_thread and self.upcoming and not self._scan:
-            self._scan = self._pool.submit(scan, self.upcoming[0])
+            shard = self.upcoming[0]
+            self._scan = self._pool.submit(scan, shard, self.sources.source(shard.url))
 
     def finish_scan(self) -> None:
         if self._scan:

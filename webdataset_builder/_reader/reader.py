@@ -18,10 +18,11 @@ from .._shards.indexes import Indexes
 from .._shards.references import references_to
 from .._shards.shard import Position, Shard
 from .._storage.access import Access
+from .._storage.cache_folder import CacheFolder
 from .._storage.source import Source
-from .._storage.storage import Storage
+from .._storage.storage import CurrentSources, Storage
 from .._tar.keys import KEY
-from .._threads import ordered_map, thread_count
+from .._threads import PARALLEL_REQUESTS, ordered_map, thread_count
 from .batch import Batch, settle
 from .bundles import Bundle, read_bundle
 from .inflate import bounded_parts
@@ -52,7 +53,7 @@ class Reader:
     def of(
         options: Options, access: Access, cache_dir: str, declared: Schema | None = None
     ) -> "Reader":
-        storage = Storage(access, options.mmap)
+        storage = Storage(replace(access, shard_cache=CacheFolder.of(options)), options.mmap)
         indexes = Indexes(storage, options, cache_dir)
         return Reader(options, Selection(options, declared), storage, indexes)
 
@@ -98,16 +99,20 @@ class Reader:
         start: Position = START,
     ) -> Generator[Part, None, None]:
         ahead = 0 if self.stops_early else max(1, MOST_OPENED_AHEAD // self.peers)
+        asked = 0 if self.stops_early else max(2, PARALLEL_REQUESTS // self.peers)
         with closing(Lookahead(self.storage, self.indexes, self.threads > 1)) as lookahead:
             while (number := start.span) < len(spans):
-                if bundle := self._bundle(shards, spans, start):
+                lookahead.sources.expect(
+                    shards[s.shard].url for s in spans[number : number + asked]
+                )
+                if bundle := self._bundle(shards, spans, start, lookahead.sources):
                     bundle.span, start = number, Position(number + len(bundle.sources))
                     yield from bounded_parts(bundle, self.selection)
                     continue
                 shard, *lookahead.upcoming = (
                     shards[span.shard] for span in spans[number : number + 1 + ahead]
                 )
-                source = self.storage.source(shard.url)
+                source = lookahead.sources.source(shard.url)
                 grid = self._grid(source)
                 # Enough to keep the link busy while a part is parsed and its rows are handed out.
                 read_ahead = grid.size * (2 if ahead > 1 else 1)
@@ -162,7 +167,11 @@ class Reader:
         return Grid(sizes.first_part, size)
 
     def _bundle(
-        self, shards: Sequence[Shard], spans: Sequence[Span], start: Position
+        self,
+        shards: Sequence[Shard],
+        spans: Sequence[Span],
+        start: Position,
+        sources: CurrentSources,
     ) -> Bundle | None:
         """Bundles start at fixed spans, so that a resumed pass forms the same ones."""
         most = self.options._sizes.bundle
@@ -175,4 +184,4 @@ class Reader:
             return span == Span(span.shard) and not shards[span.shard].has_index
 
         plain = takewhile(is_plain, spans[start.span : start.span + most])
-        return read_bundle((self.storage.source(shards[s.shard].url) for s in plain), self.options)
+        return read_bundle((sources.source(shards[s.shard].url) for s in plain), self.options)

@@ -135,7 +135,7 @@ def _read_if_there(storage: Storage, url: str) -> bytes:
     """All of a count file; of anything else, such as an index, the first piece is enough."""
     data = bytearray()
     try:
-        with closing(storage.source(url).open()) as pieces:
+        with closing(storage.uncached(url).open()) as pieces:
             for piece in pieces:
                 data += piece
                 is_json = bytes(data[:64]).lstrip(b"\xef\xbb\xbf \t\r\n")[:1] in (b"{", b"")

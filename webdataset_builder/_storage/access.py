@@ -1,4 +1,4 @@
-"""Credentials and retry settings, and the fsspec file systems that they open."""
+"""All that it takes to reach remote files: credentials, retry settings and the shard cache."""
 
 import os
 from dataclasses import dataclass, field
@@ -8,6 +8,7 @@ import fsspec
 from fsspec.utils import tokenize
 
 from .._errors import ShardError
+from .cache_folder import CacheFolder
 from .retries import Patience
 from .transport import KEEP_ALIVE, longest_silence
 
@@ -22,6 +23,7 @@ class Access:
     storage_options: dict[str, Any] = field(default_factory=dict, repr=False)
     hub_endpoint: str | None = None
     patience: Patience = field(default_factory=Patience)
+    shard_cache: CacheFolder | None = None
 
     @property
     def endpoint(self) -> str:

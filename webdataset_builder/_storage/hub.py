@@ -51,17 +51,18 @@ class HubTransport:
             raise TransferError("the Hub is off limits in offline mode", "Unset HF_HUB_OFFLINE")
         # Making the client takes a lock, which no background thread may hold during a fork.
         client = huggingface_hub.get_session()
-        return ThreadPump(request, partial(self._receive, client, request))
+        return ThreadPump(request, partial(self._receive, client, request, self._resolved))
 
     def _receive(
-        self, client: Any, request: Request, pump: ThreadPump
+        self, client: Any, request: Request, earlier: Resolved | None, pump: ThreadPump
     ) -> Generator[Reply | bytes, None, None]:
         try:
             if request.start == request.stop:
-                resolved = self._resolve(request, None)
+                resolved = self._resolve(request, worn=earlier)
                 yield Reply(0, resolved.size, resolved.tag)
                 return
-            resolved, response = self._get(client, request)
+            worn = earlier if request.failures >= FRESH_ADDRESSES else None
+            resolved, response = self._get(client, request, worn)
             with closing(response):
                 reply = http_reply(response.status_code, response.headers, request)
                 tag = self._tag_behind(reply.tag, resolved, request)
@@ -77,8 +78,7 @@ class HubTransport:
                 raise
             raise Transient("the Hub's client was closed") from None
 
-    def _get(self, client: Any, request: Request) -> tuple[Resolved, Any]:
-        worn = self._resolved if request.failures >= FRESH_ADDRESSES else None
+    def _get(self, client: Any, request: Request, worn: Resolved | None) -> tuple[Resolved, Any]:
         for _ in range(1 + FRESH_ADDRESSES):
             worn = resolved = self._resolve(request, worn)
             is_on_hub = urlsplit(resolved.address)[:2] == urlsplit(self._endpoint)[:2]

@@ -38,16 +38,10 @@ class LocalFile(OneStat):
         file, size = self._open()
         with file:
             count = max(0, (size if stop is None else min(stop, size)) - start)
-            if self._use_mmap and count >= SMALLEST_MAP:
-                return mapped(file.fileno(), start, count)
-            data, filled = np.empty(count, np.uint8), 0
-            file.seek(start)
-            while filled < count:
-                step = file.readinto(data[filled:].data)
-                if not step:
-                    raise changed(self.url)
-                filled += step
-            return data
+            data = read_from(file, start, count, self._use_mmap)
+        if len(data) < count:
+            raise changed(self.url)
+        return data
 
     def read_ranges(
         self, ranges: Sequence[Range], read_ahead: int = READ_AHEAD
@@ -87,6 +81,17 @@ class LocalPieces:
 
     def close(self) -> None:
         """No file stays open between two pieces."""
+
+
+def read_from(file: FileIO, start: int, count: int, use_mmap: bool) -> Bytes:
+    """Gives fewer bytes only if the file has shrunk."""
+    if use_mmap and count >= SMALLEST_MAP:
+        return mapped(file.fileno(), start, count)
+    data, filled = np.empty(count, np.uint8), 0
+    file.seek(start)
+    while filled < count and (step := file.readinto(data[filled:].data)):
+        filled += step
+    return data[:filled]
 
 
 def mapped(descriptor: int, start: int, count: int) -> Bytes:

@@ -2,14 +2,14 @@
 
 from collections import deque
 from collections.abc import Callable, Container, Generator, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import chain, islice
 from time import sleep
 
 import numpy as np
 from isal.isal_zlib import crc32
 
-from .._errors import ShardError
+from .._errors import ShardError, naming
 from .._tar.buffers import Bytes
 from .access import Access, protocol_of
 from .encoding import DecodingTransport
@@ -36,12 +36,33 @@ class RemoteFile:
         self.ignores_ranges = False
         self._tags_in_use: set[str | None] = set()
         self._do_tags_move = False
+        self._version: Stat | None = None
 
     def stat(self) -> Stat:
         if self.identity.stat is None:
             self.read(0, 0)
         assert self.identity.stat
         return self.identity.stat
+
+    def ask_version(self) -> Response:
+        """Sends the request whose answer `note_version` takes."""
+        return self.transport(Request(0, 0, 0, 0))
+
+    def note_version(self, answer: Response) -> None:
+        """A host that does not answer is taken to have the version that it had before."""
+        with closing(answer), suppress(Transient), naming(self.url):
+            self.identity.note(reply := reply_of(answer))
+            self._version = Stat(reply.size, reply.tag)
+
+    def version(self) -> Stat:
+        """What the host had when it was last asked, whereas `stat` stays as it was at first."""
+        if self._version is None:
+            self._version = self.stat()
+        if None in self._version:  # Some hosts tell more in answer to GET than to HEAD.
+            with closing(Download(self, 0, 1)) as download:
+                list(download)
+            self._version = Stat(self.stat().size or 0, download.tag or "")
+        return self._version
 
     def former_stat(self) -> Stat:
         if self.identity.cdn_tag is None and self._is_on_hub:
@@ -67,9 +88,15 @@ class RemoteFile:
         return Download(self, start, None, read_ahead)
 
     def read_ranges(
-        self, ranges: Sequence[Range], read_ahead: int = READ_AHEAD
+        self,
+        ranges: Sequence[Range],
+        read_ahead: int = READ_AHEAD,
+        is_wanted: Callable[[], bool] = lambda: True,
     ) -> Generator[Bytes, None, None]:
-        """Adjacent ranges share a request, and several requests are under way at a time."""
+        """Adjacent ranges share a request, and several requests are under way at a time.
+
+        A failed request is only tried again while the result `is_wanted`.
+        """
         runs: deque[list[Range]] = deque()
         for start, stop in ranges:
             if not runs or runs[-1][-1][1] != start:
@@ -81,8 +108,9 @@ class RemoteFile:
                 if self.ignores_ranges:
                     _join_ascending(runs, downloads)
                 width = 1 if self.ignores_ranges or self.identity.stat is None else PARALLEL_RANGES
+                share = read_ahead // min(width, len(runs))
                 for run in islice(runs, len(downloads), width):
-                    downloads.append(Download(self, run[0][0], run[-1][1], read_ahead // width))
+                    downloads.append(Download(self, run[0][0], run[-1][1], share, is_wanted))
                 yield from _cut(downloads[0], runs.popleft())
                 downloads.popleft().close()
         finally:
@@ -111,7 +139,12 @@ class Download:
     """A range of a remote file, in pieces. The first request is sent at once."""
 
     def __init__(
-        self, file: RemoteFile, start: int, stop: int | None, read_ahead: int = READ_AHEAD
+        self,
+        file: RemoteFile,
+        start: int,
+        stop: int | None,
+        read_ahead: int = READ_AHEAD,
+        is_wanted: Callable[[], bool] = lambda: True,
     ) -> None:
         self.position = start
         self.has_unproven_end = False
@@ -122,6 +155,7 @@ class Download:
         self._request = Request(start, stop, 0, read_ahead)
         self._response: Response = file.transport(self._request)
         self._retries = Retries(file.url, file.patience)
+        self._is_wanted = is_wanted
         self._doubtful_end: int | None = None
         self._start, self._is_whole_file = start, (start, stop) == (0, None)
         self._so_far = Excerpt(start, start, 0)
@@ -135,6 +169,8 @@ class Download:
                 return
             except Transient as failure:
                 self._response.close()
+                if not self._is_wanted():
+                    raise
                 self._retries.wait(failure, self.position)
             except ShardError as error:
                 raise error.in_shard(self.file.url) from None

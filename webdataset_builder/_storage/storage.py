@@ -1,15 +1,18 @@
 """Turns a URL into a `Source`."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from .._threads import PARALLEL_REQUESTS, thread_count
 from .access import Access, protocol_of
+from .cached import CachedFile
 from .local import LocalFile
 from .remote import RemoteFile
 from .retries import retried
 from .source import Source
+from .transport import Response
 
 
 class Storage:
@@ -23,11 +26,17 @@ class Storage:
         return Storage, (self.access, self._use_mmap)
 
     def source(self, url: str) -> Source:
-        if is_local(url):
-            return LocalFile(url, self._use_mmap)
-        if url not in self._remote:
-            self._remote.setdefault(url, RemoteFile(url, self.access))
-        return self._remote[url]
+        folder = self.access.shard_cache
+        if folder and not is_local(url) and folder.can_keep(url, self.remote(url).version()):
+            return CachedFile(self.remote(url), folder, self._use_mmap)
+        return self.uncached(url)
+
+    def uncached(self, url: str) -> Source:
+        """For what is read only once, or is kept elsewhere."""
+        return LocalFile(url, self._use_mmap) if is_local(url) else self.remote(url)
+
+    def remote(self, url: str) -> RemoteFile:
+        return self._remote.get(url) or self._remote.setdefault(url, RemoteFile(url, self.access))
 
     def free_size(self, url: str) -> int | None:
         """The size of a file, if it can be had without a request."""
@@ -49,6 +58,31 @@ class Storage:
         fs, path = self.access.file_system(folder)
         entries = retried(lambda: fs.ls(path, detail=True, **options), folder, self.access.patience)
         return {entry["name"].rstrip("/").rpartition("/")[2]: entry for entry in entries}
+
+
+class CurrentSources:
+    """The sources of one pass. Before the shard cache serves one, its host is asked for changes."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._answers: dict[str, Response | None] = {}
+
+    def expect(self, urls: Iterable[str]) -> None:
+        """Asks ahead, so that the pass need not wait for the answers."""
+        for url in urls if self._storage.access.shard_cache else ():
+            if url not in self._answers and not is_local(url):
+                self._answers[url] = self._storage.remote(url).ask_version()
+
+    def source(self, url: str) -> Source:
+        self.expect([url])
+        if answer := self._answers.get(url):
+            self._answers[url] = None
+            self._storage.remote(url).note_version(answer)
+        return self._storage.source(url)
+
+    def close(self) -> None:
+        for answer in filter(None, self._answers.values()):
+            answer.close()
 
 
 def is_local(url: str) -> bool:

@@ -14,6 +14,7 @@ from .._reader.report import Report
 from .._shards.copies import plain_copy
 from .._shards.scan import is_compressed
 from .._shards.shard import Position, Shard
+from .._storage.storage import CurrentSources
 from .._threads import one_ahead
 from .checkpoint import Checkpoint
 from .share import Share
@@ -99,7 +100,7 @@ class Epoch:
             shard = shards[number]
             if not (are_cut_up or (shard.count or 0) > 2 * self.share.size > 0):
                 continue
-            source = reader.storage.source(shard.url)
+            source = CurrentSources(reader.storage).source(shard.url)
             try:
                 with naming(shard.url):
                     index = reader.indexes.get(shard, source)
