@@ -2,11 +2,13 @@
 
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
 
 import webdataset_builder
+from tests.servers import serve_hub
 from tests.support import image_bytes, text_members, write_tar
 from webdataset_builder._cli.main import main
 from webdataset_builder._options import OPTION_NAMES
@@ -37,8 +39,10 @@ def scratch(tmp_path, monkeypatch):
 )
 def test_python_examples_run(page, scratch):
     namespace = {"__name__": "example"}
-    for block in blocks(page, "python"):
-        exec(compile(block, str(page), "exec"), namespace)
+    shutil.copytree("shards", "hub/org/repo")
+    with serve_hub(Path("hub").absolute()):
+        for block in blocks(page, "python"):
+            exec(compile(block, str(page), "exec"), namespace)
 
 
 def test_command_examples_succeed(scratch):
