@@ -45,6 +45,12 @@ _CONCATENATE = "combine:_concatenate_map_style_datasets"
 class Features(datasets.Features):
     """Decodes columns of media on threads, and names the sample when that fails."""
 
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        # Unpickling or deriving a dataset copies its features. A spawned worker gets the patches
+        # that way, and a dataset keeps them after `unregister()`.
+        WRAPPERS.install()
+        super().__init__(*arguments, **keywords)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Features, (dict(self),)
 
@@ -84,7 +90,7 @@ def _handing_down(name: str) -> Callable[..., Any]:
     @wraps(getattr(datasets.Dataset, name))
     def method(self: "Dataset", *arguments: Any, **keywords: Any) -> Any:
         result = getattr(super(Dataset, self), name)(*arguments, **keywords)
-        return _claim(result, _origins(self.features))
+        return _claim(result, _origins(self.info.features))
 
     return method
 
@@ -98,19 +104,12 @@ class Dataset(datasets.Dataset):
     rename_columns = _handing_down("rename_columns")
     select_columns = _handing_down("select_columns")
 
-    def __setstate__(self, state: dict[str, Any]) -> Any:
-        WRAPPERS.install()
-        return super().__setstate__(state)
-
-    @property
-    def info(self) -> datasets.DatasetInfo:
-        WRAPPERS.install()  # Whatever derives a dataset asks for this, also after `unregister()`.
-        return super().info
-
     def __iter__(self) -> Iterator[Any]:
         """Stock decodes one row at a time. A user's transform may not expect threads."""
         decodes = len(self) and self.format["type"] in (None, *FAST_FORMATS)
-        shown = {name: self.features[name] for name in self.format["columns"]} if decodes else {}
+        shown = (
+            {name: self.info.features[name] for name in self.format["columns"]} if decodes else {}
+        )
         if images := [name for name, f in shown.items() if isinstance(f, Image) and f.decode]:
             examples = [self.data[name][0].as_py() for name in images]
             pace = pace_for(examples, shown[images[0]].origin)
@@ -121,14 +120,15 @@ class Dataset(datasets.Dataset):
 
     @wraps(datasets.Dataset.map)
     def map(self, *arguments: Any, **keywords: Any) -> Any:
-        WRAPPERS.install()
-        if any(isinstance(feature, Json) for feature in leaves(self.features)):
+        if any(isinstance(feature, Json) for feature in leaves(self.info.features)):
             _require(_WRITE, "`map` would round the numbers in Json columns", "use a stream")
-        return _claim(super().map(*arguments, **keywords), _origins(self.features))
+        return _claim(super().map(*arguments, **keywords), _origins(self.info.features))
 
     @wraps(datasets.Dataset.save_to_disk)
     def save_to_disk(self, *arguments: Any, **keywords: Any) -> Any:
-        skipping = [name for name, o in _origins(self.features).items() if o.on_error == "skip"]
+        skipping = [
+            name for name, o in _origins(self.info.features).items() if o.on_error == "skip"
+        ]
         version = self.info.version
         self.info.version = replace(
             version or datasets.Version("0.0.0"), description=SAVED_MARK + json.dumps(skipping)
@@ -165,16 +165,17 @@ def _claim(dataset: Any, origins: dict[str, Origin]) -> Any:
     first = next(iter(origins.values()), Origin())
     dataset.info.features = Features(
         (name, adopt(feature, origins.get(name) or origin_of(feature) or first))
-        for name, feature in dataset.features.items()
+        for name, feature in dataset.info.features.items()
     )
-    dataset.__class__ = Dataset if type(dataset) is datasets.Dataset else type(dataset)
+    if type(dataset) is datasets.Dataset:  # A user's subclass stays what it is.
+        dataset.__class__ = Dataset
     return dataset
 
 
 def _choose_class(stock: Stock, self: Any, *arguments: Any, **keywords: Any) -> None:
     """`datasets` spells out its own class wherever it derives a dataset."""
     stock(self, *arguments, **keywords)
-    features = self.features
+    features = self.info.features
     if origin_of(features):
         _claim(self, _origins(features))
     elif (skipping := _saved_by_us(self)) is not None:
@@ -204,7 +205,7 @@ def _concatenate(stock: Stock, dsets: list[Any], *arguments: Any, **keywords: An
         return stock(dsets, *arguments, **keywords)
     origins: dict[str, Origin] = {}
     for dataset in filter(len, dsets):
-        for name, feature in dataset.features.items():
+        for name, feature in dataset.info.features.items():
             origin = origin_of(feature) or Origin()
             known = origins.get(name, origin)
             if known.on_error != origin.on_error and holds_media(feature):

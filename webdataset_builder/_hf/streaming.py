@@ -16,7 +16,7 @@ from .features import adopt, as_export, origin_of
 from .lengths import row_count
 from .patches import Stock, Wrappers
 from .run import Run
-from .source import sources_of
+from .source import adopted, sources_of
 from .states import Progress, State
 from .steps import Filter, Rename, aligned
 from .values import holds_media
@@ -131,44 +131,48 @@ class IterableDataset(datasets.IterableDataset):
         is_special = with_indices or batched or inspect.iscoroutinefunction(function)
         is_formatted = self._formatting and self._formatting.format_type
         if function and self._has_tables and not (is_special or is_formatted or more or keywords):
-            inputs = datasets.Features({n: self.features[n] for n in names if n in self.features})
+            inputs = datasets.Features(
+                {n: self.info.features[n] for n in names if n in self.info.features}
+            )
             if names and list(inputs) == list(names) and not holds_media(inputs):
                 test = partial(function, **fn_kwargs or {})
-                return self._after(Filter(self._ex_iterable, test, adopt(inputs)), self.features)
+                return self._after(
+                    Filter(self._ex_iterable, test, adopt(inputs)), self.info.features
+                )
         known = function, with_indices, input_columns, batched, batch_size, fn_kwargs
         return super().filter(*known, *more, **keywords)
 
     def decode(self, enable: bool = True, num_threads: Any = 0, *more: Any, **keywords: Any) -> Any:
         """Stock's threads are a `map`. Tables have our threads, and decoded rows need none."""
         without_map = super().decode(enable, 0, *more, **keywords)
-        if self._has_tables or without_map.features == self.features:
+        if self._has_tables or without_map.features == self.info.features:
             return without_map
         return super().decode(enable, num_threads, *more, **keywords)
 
     def remove_columns(self, column_names: str | list[str], *more: Any, **keywords: Any) -> Any:
         removed = [column_names] if isinstance(column_names, str) else column_names
-        names = {name: name for name in self.features or () if name not in removed}
+        names = {name: name for name in self.info.features or () if name not in removed}
         if names and self._has_tables and not (more or keywords):
             return self._renamed(names)
         return super().remove_columns(column_names, *more, **keywords)
 
     def rename_columns(self, column_mapping: dict[str, str], *more: Any, **keywords: Any) -> Any:
         if self._has_tables and not (more or keywords):
-            names = {name: column_mapping.get(name, name) for name in self.features}
+            names = {name: column_mapping.get(name, name) for name in self.info.features}
             if column_mapping.keys() <= names.keys() and len(set(names.values())) == len(names):
                 return self._renamed(names)
         return super().rename_columns(column_mapping, *more, **keywords)
 
     @property
     def _has_tables(self) -> bool:
-        return bool(self._ex_iterable.iter_arrow and self.features)
+        return bool(self._ex_iterable.iter_arrow and self.info.features)
 
     def _renamed(self, names: dict[str, str]) -> Any:
-        features = datasets.Features({new: self.features[old] for old, new in names.items()})
+        features = datasets.Features({new: self.info.features[old] for old, new in names.items()})
         return self._after(Rename(self._ex_iterable, names), features)
 
     def _after(self, step: Any, features: datasets.Features) -> Any:
-        dataset = self.cast(features)  # A copy with all our settings, whichever the host has.
+        dataset = self.cast(features)  # `cast` hands on all settings that the host has.
         dataset._ex_iterable = step
         dataset.__class__ = _class_for(step)
         dataset._prepare_ex_iterable_for_iteration()
@@ -211,12 +215,16 @@ def _choose_class(stock: Stock, self: Any, *arguments: Any, **keywords: Any) -> 
     if sources and getattr(self, "_distributed", None):
         second_split.refuse_split_by_node(self._ex_iterable)
     if not sources:
-        if cached.looks_exported(self.features) and not origin_of(self.features):
-            self.info.features = as_export(self.features)
+        if cached.looks_exported(self.info.features) and not origin_of(self.info.features):
+            self.info.features = as_export(self.info.features)
     elif type(self) is datasets.IterableDataset and all(s.has_tables for s in sources):
         chain = vars(self).pop("_ex_iterable")
         self.__class__ = _class_for(chain)
-        self._ex_iterable = aligned(chain, self.features, self._token_per_repo_id)
+        if hasattr(chain, "ex_iterables") and self.info.features:
+            # The join took each feature from its first dataset, whose policy is not everyone's.
+            self.info.features = adopted(self.info.features, chain)
+            chain = aligned(chain, self.info.features, self._token_per_repo_id)
+        self._ex_iterable = chain
         self._prepare_ex_iterable_for_iteration()
 
 
