@@ -231,18 +231,24 @@ class Chain:
         self.resumes &= other.resumes
         pair = [ds, other.dataset][:: self.pick(1, -1)]
         if self.streaming:
-            first, second = (dataset._ex_iterable.is_typed for dataset in pair)
-            self.is_left_raw |= other.is_left_raw or (first and not second)
+            # If the first is decoded, stock neither decodes nor pads the rows of the second.
+            self.is_left_raw |= other.is_left_raw or pair[0]._ex_iterable.is_typed
         return pair
 
 
 def plain(value):
-    """Stock streams an array as lists, and each builder keeps its cache in its own folder."""
+    """Stock streams an array as lists."""
     if isinstance(value, pa.Table):
-        return "table", plain(value.to_pydict())
+        return plain({"table": value.column_names, **value.to_pydict()})
     if isinstance(value, pd.DataFrame):
-        return "frame", plain(value.to_dict("list"))
-    return described(listed(value))
+        return plain({"frame": list(value), **value.to_dict("list")})
+    return {name: described(in_key_order(listed(item))) for name, item in value.items()}
+
+
+def in_key_order(value):
+    if isinstance(value, dict):
+        return {key: in_key_order(value[key]) for key in sorted(value)}
+    return list(map(in_key_order, value)) if isinstance(value, list) else value
 
 
 def observed(folder, seed):
@@ -272,7 +278,7 @@ def observed(folder, seed):
             dataset.load_state_dict(json.loads(json.dumps(dataset.state_dict())))
             found["resumes"] = head + list(items()) == found["items"]
         if not chain.is_ordered:
-            found["items"].sort(key=repr)
+            found["items"].sort(key=lambda item: repr(in_key_order(item)))
         found["is_left_raw"] = chain.is_left_raw
     except Exception as error:
         return " > ".join(chain.story), error

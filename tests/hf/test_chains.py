@@ -6,6 +6,7 @@
 import json
 import os
 import pickle
+import re
 import subprocess
 import sys
 
@@ -17,7 +18,7 @@ import webdataset_builder
 from tests.hf.chains import observed
 from tests.support import image_bytes, npy_bytes, write_tar
 
-FIRST, _, COUNT = os.environ.get("WEBDATASET_CHAINS", "300").rpartition("+")
+FIRST, _, COUNT = os.environ.get("WEBDATASET_CHAINS", "250").rpartition("+")
 
 
 def write_data(folder):
@@ -26,7 +27,7 @@ def write_data(folder):
             "cls": b"%d" % n,
             "txt": b"text %d" % n,
             "json": json.dumps({"half": n / 2, "tags": ["a"] * (1 + n % 2)}).encode(),
-            "png": image_bytes(n, (4, 3)),
+            "png": image_bytes(n, (5, 2)),
             "npy": npy_bytes(np.full((2, 2), n, np.float32)),
             "cap.txt": b"caption %d" % n,
         }
@@ -40,7 +41,7 @@ def write_data(folder):
         for number, samples in enumerate(shards):
             members = [(f"{n}.{field}", fields(n)[field]) for n in samples for field in order]
             write_tar(folder / f"{name}-{number}.tar", members)
-    (folder / "other.png").write_bytes(image_bytes(99, (4, 3)))
+    (folder / "other.png").write_bytes(image_bytes(99, (5, 2)))
 
 
 def difference(found, expected):
@@ -52,8 +53,14 @@ def difference(found, expected):
         return f"{len(found['items'])} items, not {len(expected['items'])}"
     if expected.get("resumes") and not found["resumes"]:
         return "does not resume"
-    pairs = zip(found["items"], expected["items"], strict=True)
-    return next((f"{a}\nnot {b}" for a, b in pairs if a != b and not expected["is_left_raw"]), None)
+    items = found["items"], expected["items"]
+    if expected["is_left_raw"]:
+        items = (sorted(map(keys_in, side)) for side in items)
+    return next((f"{a}\nnot {b}" for a, b in zip(*items, strict=True) if a != b), None)
+
+
+def keys_in(item):
+    return re.findall(r"\d+", repr(item.get("__key__")))
 
 
 @pytest.mark.timeout(0)

@@ -14,7 +14,7 @@ from . import tables
 from .interleave import interleaved
 from .rows import Formatter
 from .source import ShardsIterable, nodes_below, sources_of
-from .states import Batches, Progress, Read, State, check_layout
+from .states import Batches, Progress, Read, State, check_layout, copied
 from .steps import Link, Step, kind_of
 from .values import Row
 
@@ -56,7 +56,7 @@ class Run(Link):
         return self._state_dict
 
     def load_state_dict(self, state_dict: State | None) -> Progress:
-        self._init_state_dict().update(copy.deepcopy(state_dict or {}))
+        self._init_state_dict().update(copied(state_dict or {}))
         return self._state_dict
 
     def _iter_arrow(self) -> Iterator[tuple[int, pa.Table]]:
@@ -117,21 +117,23 @@ def _start(node: Any) -> State:
         return formatter.start(_start(formatter.below))
     node = _hosted(node)
     node._init_state_dict()
-    return _live_state(node)
+    start: State = copied(_live_state(node))
+    return start
 
 
 def _live_state(node: Any) -> State:
     """The host writes None for an interleaved dataset at its start, which could not be checked."""
-    state: State = node.state_dict()
-    if "previous_states" in state and hasattr(node, "ex_iterables"):
+    state: State = node._state_dict
+    if hasattr(node, "stopping_strategy"):
         pairs = zip(state["previous_states"], node.ex_iterables, strict=True)
-        state["previous_states"] = [saved or _start(below) for saved, below in pairs]
+        return state | {"previous_states": [saved or _start(below) for saved, below in pairs]}
     return state
 
 
 def _hosted(node: Any) -> Any:
     """A copy of a node for the host's code to run, which reads our chains through a `Run`."""
     hosted = copy.copy(node)
+    hosted._state_dict = None
     below = [Run(n) if any(sources_of(n)) else _hosted(n) for n in nodes_below(node)]
     if hasattr(node, "ex_iterables"):
         hosted.ex_iterables = below

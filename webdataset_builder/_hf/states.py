@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 State = dict[str, Any]
+_NESTED = (dict, list)
 
 
 class Batch(NamedTuple):
@@ -52,18 +53,20 @@ class Progress(dict[str, Any]):
         return True
 
     def __deepcopy__(self, _: object) -> Any:
-        return _copied(self.read())
+        return copied(self.read())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (_copied(self.read()),)
+        return dict, (copied(self.read()),)
 
 
-def _copied(state: Any) -> Any:
+def copied(state: Any) -> Any:
     """Many times faster than `deepcopy`, which matters where a state is taken at every row."""
-    if isinstance(state, dict):
-        items = state.read() if isinstance(state, Progress) else state
-        return {key: _copied(item) for key, item in items.items()}
-    return list(map(_copied, state)) if isinstance(state, list) else state
+    if isinstance(state, list):
+        return [copied(item) if isinstance(item, _NESTED) else item for item in state]
+    while isinstance(state, Progress):
+        state = state.read()
+    items = state.items()
+    return {key: copied(item) if isinstance(item, _NESTED) else item for key, item in items}
 
 
 def check_layout(saved: State, start: State) -> None:
