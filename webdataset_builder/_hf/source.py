@@ -18,7 +18,7 @@ from . import host
 from .features import Origin, adopt
 from .schemas import conformed
 from .states import Batch, Batches, Progress, State
-from .values import Row, as_dicts, one_array, python_values, tagged, untagged
+from .values import Row, as_dicts, json_as_text, one_array, python_values, tagged, untagged
 
 
 class ShardsIterable(host.Node):
@@ -61,7 +61,8 @@ class ShardsIterable(host.Node):
             columns = [python_values(one_array(table[name]), features[name]) for name in features]
             for number, row in enumerate(as_dicts(list(features), columns, len(table)), 1):
                 progress.now = partial(after, number)
-                yield 0, row
+                # The host's own encoder passes over some of the JSON inside lists.
+                yield 0, row if self.has_tables else json_as_text(row, features)
 
     def batches(self, state: State) -> Batches:
         schema = self._features.arrow_schema

@@ -156,16 +156,14 @@ class Align(Step):
         return self._joined.arrow_schema
 
 
-def aligned(chain: Any, features: datasets.Features | None, tokens: Tokens) -> Any:
-    """The chain with an `Align` above each of its datasets, if it ends in a new join."""
+def aligned(chain: Any, features: datasets.Features, tokens: Tokens) -> Any:
+    """A chain that ends in a join, with an `Align` above each of its datasets."""
 
     def align(node: Any) -> Any:
         if kind_of(node) == "RebatchedArrowExamplesIterable":  # A join looks for these.
             return recast(node, type(node), ex_iterable=align(node.ex_iterable))
         return node if isinstance(node, Align) else Align(node, chain, features, tokens)
 
-    if not (features and hasattr(chain, "ex_iterables")):
-        return chain
     return recast(chain, type(chain), ex_iterables=list(map(align, chain.ex_iterables)))
 
 
