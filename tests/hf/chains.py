@@ -247,7 +247,8 @@ def plain(value):
 
 def in_key_order(value):
     if isinstance(value, dict):
-        return {key: in_key_order(value[key]) for key in sorted(value)}
+        # Stock forgets the path of an image whenever a step decodes it, even a renaming.
+        return {key: in_key_order(value[key]) for key in sorted(value) if key != "path"}
     return list(map(in_key_order, value)) if isinstance(value, list) else value
 
 

@@ -121,3 +121,10 @@ def test_another_datasets_media_get_its_token(tmp_path, monkeypatch, kind, forma
     assert len(list(joined.with_format(format))) == 8
     assert len(list(joined.with_format(format).iter(3))) == 3
     assert seen == [{"user/repo": "secret"}] * 8
+
+
+def test_rows_take_turns_in_a_share_that_lacks_the_dataset_without_tables(tmp_path):
+    first, second = (ours([shard(tmp_path, n, ["png"])] * 2, streaming=True) for n in "ab")
+    generated = other("generator", {"bytes": image_bytes(), "path": None})
+    mixture = interleave_datasets([concatenate_datasets([generated, first]), second])
+    assert keys(mixture.shard(2, 1))[:4] == ["a0", "b0", "a1", "b1"]

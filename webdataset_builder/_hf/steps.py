@@ -118,6 +118,13 @@ class Align(Step):
         self._pads = not kind_of(join).startswith("Horizontally")
         # If the first dataset's rows are decoded, `datasets` decodes none of the join's.
         self._decodes = join.is_typed and not all(node.is_typed for node in join.ex_iterables)
+        # A worker's share of a join may lose the one dataset without tables. The host would then
+        # interleave whole tables in place of rows, and pass over our decoding.
+        self._needs_rows = not join.iter_arrow and (self._decodes or "Cycling" in kind_of(join))
+
+    @property
+    def iter_arrow(self) -> Any:
+        return None if self._needs_rows else super().iter_arrow
 
     @property
     def is_typed(self) -> Any:
