@@ -83,6 +83,14 @@ class MissingShardError(ShardError, FileNotFoundError):
     """There is no file at a shard's address."""
 
 
+class NotShardsError(MissingShardError):
+    """What was named is there, but is something other than shards."""
+
+
+class CountFileWarning(UserWarning):
+    """Its argument is the ShardError that says which count file is malformed."""
+
+
 class AccessError(ShardError, PermissionError):
     """A shard's host wants other credentials."""
 

@@ -11,15 +11,16 @@ import ray.data
 from ray.data.block import BlockMetadata
 
 from ._columns.types import STRING, Schema
+from ._corpus import open_corpus
 from ._errors import public_url
 from ._options import Options
 from ._order.plan import Span
 from ._reader.inference import infer_schema, storage_of, whole
-from ._reader.opening import open_shards
 from ._reader.part import runs_of
 from ._reader.reader import Reader
 from ._reader.report import Report
 from ._shards.shard import Shard
+from ._storage.access import Access
 from ._stream.counts import split_spans
 from ._tar.keys import KEY, URL
 
@@ -33,6 +34,7 @@ SMALLEST_TASK_BYTES = 1 << 20
 def read_webdataset(
     paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
     *,
+    split: str | None = None,
     token: str | bool | None = None,
     storage_options: dict[str, Any] | None = None,
     override_num_blocks: int | None = None,
@@ -42,15 +44,19 @@ def read_webdataset(
 ) -> "ray.data.Dataset":
     """Reads paths, globs, brace patterns or URLs into Arrow blocks, with media left encoded.
 
+    One folder or Hub id is a dataset, with the card and the splits that `load_dataset` sees.
     `options` are those of `load_dataset("webdataset", ...)`, except the ones that order a stream.
     """
-    checked = Options(**{"num_threads": 1, **options})
-    reader, shards = open_shards(paths, checked, token, storage_options)
-    if checked.orders_stream:
+    if Options(**options).orders_stream:
         raise ValueError(
             "shuffle, rank, world_size, repeat and resume do not apply here. Use Ray's "
             "random_shuffle and streaming_split."
         )
+    listed = [paths] if isinstance(paths, str | os.PathLike) else paths
+    patterns = [os.fspath(path) for path in listed]
+    access = Access(token, storage_options or {})
+    corpus = open_corpus(patterns, {"num_threads": 1, **options}, access)
+    reader, shards = corpus.reader, corpus.shards_of(split)
     source = _Datasource(reader, shards, infer_schema(reader, [shards]), override_num_blocks)
     return ray.data.read_datasource(
         source,

@@ -3,9 +3,11 @@ import os
 import tarfile
 
 import datasets
+import pyarrow.parquet as pq
 import pytest
 
 import webdataset_builder
+from tests.servers import serve
 from tests.support import image_bytes, keys, ours, tar_bytes, text_members, write_tar
 from tests.writer.folders import members_in
 
@@ -100,3 +102,62 @@ def test_selecting_columns_neither_fuses_samples_nor_copies_others(run, tmp_path
     assert "Left out 1 samples" in result.err
     assert members_in(tmp_path / "out") == [("k.txt", b"1"), ("k.cls", b"1")]
     assert len(list((tmp_path / "out").glob("*.tar"))) == 2
+
+
+def test_parquet_names_shards_and_not_their_paths(run, tmp_path):
+    write_tar(tmp_path / "0.tar", text_members(1))
+    write_tar(tmp_path / "1.tar", text_members(1))
+    with serve(tmp_path) as server:
+        shards = tmp_path / "0.tar", server.url("1.tar?signed")
+        run("convert", *shards, "-o", tmp_path / "out", "--to", "parquet")
+    table = pq.read_table(tmp_path / "out" / "data-train.parquet")
+    assert table["__url__"].to_pylist() == ["0.tar", "1.tar"]
+
+
+def test_a_key_of_two_shards_is_reported(run, tmp_path):
+    shards = [write_tar(tmp_path / f"{number}.tar", text_members(2)) for number in range(2)]
+    facts = run("convert", *shards, "-o", tmp_path / "out", "--json").json
+    assert facts["samples"] == 4
+    assert "same key, such as '000000'" in facts["warnings"][0]
+
+
+def test_a_shuffle_spans_all_shards_and_follows_its_seed(run, tmp_path):
+    shards = [write_tar(tmp_path / f"{n}.tar", text_members(10, 10 * n)) for n in range(2)]
+    for name, seed in {"a": 1, "b": 1, "c": 2}.items():
+        run("convert", *shards, "-o", tmp_path / name, "--shuffle", "--seed", seed)
+    first, same, other = (members_in(tmp_path / name) for name in "abc")
+    assert first == same != other
+    assert sorted(first) == list(text_members(20))
+    assert {name[4] for name, _ in first[:30]} == {"0", "1"}
+
+
+@pytest.mark.parametrize("pattern", ["", "train.parquet"])
+def test_parquet_becomes_shards(run, tmp_path, pattern):
+    features = datasets.Features(photo=datasets.Image(), n=datasets.Value("int64"))
+    for split, numbers in {"train": [1, 2], "test": [3]}.items():
+        columns = {"photo": list(map(image_bytes, numbers)), "n": numbers}
+        rows = datasets.Dataset.from_dict(columns, features)
+        rows.to_parquet(tmp_path / "in" / f"{split}.parquet")
+    flags = ["--columns", "image=photo"] if pattern else []
+    result = run("convert", tmp_path / "in" / pattern, "-o", tmp_path / "out", "--json", *flags)
+    assert result.json["splits"] == ({"train": 2} if pattern else {"train": 2, "test": 1})
+    members = dict(members_in(tmp_path / "out"))
+    assert members[f"000000001.{'image' if pattern else 'photo'}.png"] == image_bytes(2)
+    assert members.get("000000001.n.cls") == (None if pattern else b"2")
+
+
+@pytest.mark.parametrize(
+    ("names", "splits"),
+    [
+        ("test/a.txt train/a.cls train/a.txt train/é/b.txt", {"train": 2, "test": 1}),
+        ("a.txt b.txt eye_test.txt", {"train": 3}),
+    ],
+)
+def test_loose_files_become_shards(run, tmp_path, names, splits):
+    members = [(name, b"%d" % number) for number, name in enumerate(names.split())]
+    for name, data in [*members, ("README.md", b"words"), (".git/x.txt", b"")]:
+        (tmp_path / "in" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "in" / name).write_bytes(data)
+    result = run("convert", tmp_path / "in", "-o", tmp_path / "out", "--json")
+    assert (result.json["splits"], members_in(tmp_path / "out")) == (splits, members)
+    assert "README.md" in result.err

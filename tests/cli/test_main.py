@@ -2,6 +2,7 @@ import os
 import pty
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -22,6 +23,9 @@ COMMAND = Path(sys.executable).with_name("webdataset-builder")
         (["verify", "a.tar", "--columns", "txet"], "txet"),
         (["convert", "a.tar", "-o", "new", "--columns", "txet"], "txet"),
         (["verify", "a{.tar"], "braces"),
+        (["verify", "pipe:cat a.tar"], "shell command"),
+        (["verify", "a.tar", "--config", "x"], "belongs to a card"),
+        (["convert", "a.tar", "-o", "new", "--to", "parquet", "--shuffle"], "needs --to tar"),
         (["verify", "unknown://host/a.tar"], "unknown"),
         (["inspect", "a.tar", "--infer-samples", "many"], "infer_samples"),
         (["inspect", "a.tar", "--preview", "a.tar"], "name of an image"),
@@ -68,3 +72,7 @@ def test_progress_shows_only_on_a_terminal(run, tmp_path):
     os.close(terminal)
     assert b"Verifying" in os.read(screen, 4096)
     os.close(screen)
+
+
+def test_the_version(run):
+    assert run("--version")[:2] == (0, f"webdataset-builder {version('webdataset-builder')}\n")

@@ -63,3 +63,11 @@ def test_a_missing_remote_shard_does_not_stop_the_others(run, tmp_path):
         result = run("verify", server.url("{0,1}.tar"), "--json")
     assert (result.status, result.json["samples"]) == (1, 3)
     assert places(result) == [("0.tar", None, None)]
+
+
+@pytest.mark.parametrize("name", ["sizes.json", "__len__"])
+def test_a_malformed_count_file_is_a_problem(run, tmp_path, name):
+    write_tar(tmp_path / "0.tar", text_members(1))
+    (tmp_path / name).write_text("{")
+    result = run("verify", tmp_path, "--json")
+    assert (result.status, places(result)) == (1, [(name, None, None)])

@@ -11,9 +11,10 @@ from tests.support import keys, ours, tar_bytes, text_members, write_tar
 from webdataset_builder import WebDatasetError
 from webdataset_builder._options import Options
 from webdataset_builder._reader.inference import infer_schema, whole
-from webdataset_builder._reader.opening import open_shards
+from webdataset_builder._reader.opening import open_splits
 from webdataset_builder._reader.report import Report
 from webdataset_builder._shards.references import Reference
+from webdataset_builder._storage.access import Access
 
 WHOLE = tar_bytes(text_members(2, start=500))
 LINK = tarfile.TarInfo("b.txt")
@@ -88,9 +89,9 @@ def test_a_resume_inside_a_rewritten_shard_is_refused(tmp_path):
 
 
 def test_references_name_their_own_shards(tmp_path):
-    for number in range(10):
-        write_tar(tmp_path / f"{number}.tar", {f"{number}.png": b"%d" % number})
-    shard_reader, shards = open_shards(tmp_path, Options(media="reference"))
+    files = [write_tar(tmp_path / f"{n}.tar", {f"{n}.png": b"%d" % n}) for n in range(10)]
+    shard_reader, splits = open_splits({"train": files}, Options(media="reference"), Access())
+    shards = splits["train"]
     report, schema = Report(shard_reader.options), infer_schema(shard_reader, [shards])
     batches = shard_reader.batches(shards, whole(shards), schema, report)
     paths = [value["path"] for batch in batches for value in batch.table["png"].to_pylist()]

@@ -120,11 +120,12 @@ def test_any_cut_or_flipped_bit_in_a_kept_index_is_noticed(at, bit):
 @pytest.mark.parametrize(
     ("name", "content", "counts"),
     [
-        ("sizes.json", {"d/a.tar": "3", "b.tar": 4, "c.tar": -1}, {"a.tar": 3, "b.tar": 4}),
-        ("sizes.json", [1, 2], {}),
-        ("sizes.json", {"small": [64, 64]}, {}),
+        ("sizes.json", {"d/a.tar": "3", "b.tar": 4}, {"a.tar": 3, "b.tar": 4}),
+        ("sizes.json", {"a.tar": -1}, None),
+        ("sizes.json", [1, 2], None),
+        ("sizes.json", {"small": [64, 64]}, None),
         ("_info.json", {"splits": {"x": {"filenames": ["a"], "shard_lengths": [2]}}}, {"a": 2}),
-        ("_info.json", {"splits": {"x": {"filenames": ["a"], "shard_lengths": []}}}, {}),
+        ("_info.json", {"splits": {"x": {"filenames": ["a"], "shard_lengths": []}}}, None),
         ("info.json", {"author": "me"}, {}),
     ],
 )

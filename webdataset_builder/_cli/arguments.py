@@ -3,10 +3,11 @@
 import argparse
 import json
 import re
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NoReturn
 
-from .._options import CHOICES, OPTION_NAMES, Options, parse_size
+from .._options import CHOICES, OPTION_NAMES, parse_size
 from .terminal import printable
 
 
@@ -21,19 +22,22 @@ def parser() -> argparse.ArgumentParser:
         description="Look into, check, index and convert WebDataset shards.",
         epilog="Exit status: 0 when all is well, 1 for problems in the data, 2 for a wrong call.",
     )
+    release = f"%(prog)s {version('webdataset-builder')}"
+    main.add_argument("--version", action="version", version=release)
     commands = main.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str, decodes: bool = True) -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
-        added.add_argument("shards", nargs="+", help="paths, folders, globs, brace patterns, URLs")
+        added.add_argument("shards", nargs="+", help="a folder or Hub id; paths, patterns or URLs")
+        added.add_argument("--config", metavar="NAME", help="one of the configs of a card")
         added.add_argument("--json", action="store_true", help="print the result as JSON")
         _add_reader_options(added, decodes)
         return added
 
-    inspect = command("inspect", "show the samples and fields, and the call that loads them")
+    inspect = command("inspect", "show the splits and fields, and the call that loads them")
     inspect.add_argument("--preview", type=Path, metavar="PNG", help="draw a contact sheet")
     inspect.add_argument(
-        "--card", action="store_true", help="read everything, and print the features as card YAML"
+        "--card", action="store_true", help="read everything, and print a dataset card"
     )
     inspect.add_argument(
         "--infer-samples", type=_count_or_all, metavar="N|all", help="samples to take types from"
@@ -47,13 +51,25 @@ def parser() -> argparse.ArgumentParser:
         "-o", "--output", type=Path, metavar="FOLDER", help="instead of beside each shard"
     )
 
-    convert = command("convert", "write Parquet files, or sorted, even and indexed tars")
+    convert = command("convert", "turn shards, tables or loose files into clean shards")
     convert.add_argument(
-        "-o", "--output", type=Path, required=True, metavar="FOLDER", help="a new or empty folder"
+        "-o",
+        "--output",
+        type=_folder,
+        required=True,
+        metavar="FOLDER",
+        help="a new or empty folder",
     )
     convert.add_argument("--to", choices=("tar", "parquet"), default="tar", help="default: tar")
     convert.add_argument(
         "--shard-size", type=_size, default="500MB", metavar="SIZE", help="default: 500MB"
+    )
+    # These two are not the reader's options of the same names, which order a stream.
+    convert.add_argument(
+        "--shuffle", dest="shuffles", action="store_true", help="write each split in a random order"
+    )
+    convert.add_argument(
+        "--seed", dest="shuffle_seed", type=int, default=0, metavar="N", help="decides that order"
     )
     convert.add_argument(
         "--on-error", choices=CHOICES["on_error"], help="skip: leave out, and list, what is damaged"
@@ -64,10 +80,6 @@ def parser() -> argparse.ArgumentParser:
         help="take a tar with no end marker for unclosed, not cut, and keep its last sample",
     )
     return main
-
-
-def options_from(arguments: argparse.Namespace) -> Options:
-    return Options(**given_options(arguments))
 
 
 def given_options(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -114,6 +126,12 @@ def _add_reader_options(command: argparse.ArgumentParser, decodes: bool) -> None
     )
     add("--index-files", metavar="PATTERN", help="one index per shard; default: beside them")
     add("--max-member-size", type=_size, metavar="SIZE", help="default: 2 GiB")
+
+
+def _folder(text: str) -> Path:
+    if "://" in text:
+        raise argparse.ArgumentTypeError("expected a local folder, which you can upload later")
+    return Path(text).expanduser().resolve()
 
 
 def _size(text: str) -> int:

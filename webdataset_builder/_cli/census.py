@@ -1,6 +1,7 @@
 """Counts samples and fields from headers: all of them where that is cheap, else the first."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,7 +15,8 @@ from .._shards.shard import Shard
 from .._storage.local import LocalPieces
 from .._storage.source import Source
 from .._storage.storage import threads_for
-from .._tar.buffers import Bytes
+from .._storage.volumes import blame_shard
+from .._tar.buffers import Bytes, Ints
 from .._tar.samples import Samples, group
 from .._threads import ordered_map
 
@@ -23,6 +25,7 @@ HEAD = 16 << 20
 
 @dataclass
 class Census:
+    shards: int = 0
     size: int = 0
     samples: int = 0
     is_estimate: bool = False
@@ -33,21 +36,30 @@ class Census:
     problems: list[WebDatasetError] = field(default_factory=list)
 
 
-def take_census(reader: Reader, shards: list[Shard], schema: Schema) -> Census:
+def combined(censuses: Iterable[Census]) -> Census:
+    total = Census()
+    for census in censuses:
+        for name, value in vars(census).items():
+            setattr(total, name, getattr(total, name) + value)
+    total.is_estimate = bool(total.is_estimate)
+    return total
+
+
+def take_census(reader: Reader, shards: list[Shard], schema: Schema, must_be_exact: bool) -> Census:
     def look_at(shard: Shard) -> tuple[Shard, int, Index | None]:
         source = reader.storage.source(shard.url)
-        index = reader.indexes.rescan(source) if source.seeks_freely else None
+        index = reader.indexes.rescan(source) if source.seeks_freely or must_be_exact else None
         return shard, source.stat().size or 0, index or reader.indexes.from_sidecar(shard)
 
     threads = threads_for(shards[0].url, reader.options.num_threads)
-    census, unknown = Census(), []
+    census, unknown = Census(len(shards)), []
     for shard, size, index in progress(
         ordered_map(look_at, shards, threads), len(shards), "Counting"
     ):
         census.size += size
         if index:
             census.samples += _tally(census, reader, schema, index.samples)
-            census.problems += [index.damage.in_shard(shard.url)] if index.damage else []
+            census.problems += [blame_shard(index.damage, shard.url)] if index.damage else []
         elif shard.count is not None:
             census.samples += shard.count
         else:
@@ -67,10 +79,17 @@ def _tally(census: Census, reader: Reader, schema: Schema, samples: Samples) -> 
     selection = reader.requiring(schema).selection
     samples = samples.where(selection.kept(samples))
     census.seen += len(samples)
-    for name in schema:
-        feeds = np.isin(samples.fields, selection.fields_of(name))[samples.field]
-        census.present[name] += int(selection.complete(samples, [name]).sum())
-        census.sizes[name] += int(samples.members.size[feeds].sum())
+    # The members of each field, found with one sort, since there may be thousands of fields.
+    order = samples.field.argsort(kind="stable")
+    bounds = samples.field[order].searchsorted(np.arange(1, len(samples.fields)))
+    rows: dict[str, list[Ints]] = {}
+    for name, of_field in zip(samples.fields, np.split(order, bounds), strict=False):
+        for column in selection.columns_of(name):
+            rows.setdefault(column, []).append(of_field)
+    for column, runs in rows.items():
+        feeds = np.concatenate(runs)
+        census.present[column] += len(np.unique(samples.owner[feeds]))
+        census.sizes[column] += int(samples.members.size[feeds].sum())
     return len(samples)
 
 

@@ -1,55 +1,168 @@
-"""`convert`: a new folder of Parquet files or clean tars, which appears whole or not at all."""
+"""`convert`: a new folder of clean tars or Parquet files, which appears whole or not at all."""
 
+import json
 import sys
 from argparse import Namespace
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from .._errors import WebDatasetError
+from .._corpus import Corpus, Home, home_of
+from .._errors import NotShardsError, WebDatasetError
+from .._options import Options
+from .._reader.opening import open_reader
 from .._reader.reader import Reader
 from .._shards.shard import Shard
+from .._storage.names import may_describe
+from .._storage.patterns import files_in, find_files
+from .._storage.volumes import volumes_of
+from .._writer.card import card_text
 from .._writer.draft import Draft, drafted
+from .._writer.folder import check_split_names
+from .arguments import given_options
+from .inputs import access_from, open_input
+from .loose import is_description, loose_splits, pack_files
 from .problems import problem_facts
-from .repack import repack
+from .repack import Input, Repacker, plain_inputs
 from .terminal import Result, counted
 
 
-def run(arguments: Namespace, reader: Reader, shards: list[Shard]) -> Result:
-    output: Path = arguments.output.resolve()
-    if arguments.unclosed and arguments.to != "tar":
-        raise ValueError("--unclosed needs --to tar. Convert to tar first, and that to Parquet.")
-    if arguments.to == "tar" and reader.options.missing != "null" and not reader.options.columns:
-        raise ValueError("With --to tar, --missing needs --columns.")
-    with drafted(output) as draft:
-        skipped: list[WebDatasetError] | None  # The builder logs what it skips.
-        if arguments.to == "tar":
-            samples, skipped = repack(
-                reader, shards, draft, arguments.shard_size, arguments.unclosed
-            )
-        else:
-            samples, skipped = _to_parquet(arguments, reader, shards, draft), None
-        names = sorted(path.name for path in draft.folder.iterdir())
+class Outcome(NamedTuple):
+    counts: dict[str, int]
+    """Samples, by split."""
+    skipped: list[WebDatasetError] | None = None
+    """None where the builder logs what it skips."""
+
+
+def run(arguments: Namespace) -> Result:
+    output: Path = arguments.output
+    _check_flags(arguments)
+    try:
+        corpus = open_input(arguments)
+    except NotShardsError as error:
+        counts, skipped = _from_other_files(arguments, error)
+    else:
+        counts, skipped = _from_shards(arguments, corpus)
+    files, samples = sorted(output.iterdir()), sum(counts.values())
     facts = {
-        "files": [str(output / name) for name in names],
+        "files": list(map(str, files)),
         "samples": samples,
+        "splits": counts,
         "skipped": None if skipped is None else list(map(problem_facts, skipped)),
     }
-    count = sum(not name.endswith(".idx") for name in names)
+    count = sum(file.suffix in (".tar", ".parquet") for file in files)
     lines = [f"Left out: {error.finding}" for error in skipped or ()]
+    if list(counts) != ["train"]:
+        lines += [f"{split}: {counted(number, 'sample')}" for split, number in counts.items()]
     lines.append(f"Wrote {counted(samples, 'sample')} in {counted(count, 'file')} to {output}")
     return Result(facts, lines)
 
 
-def _to_parquet(arguments: Namespace, reader: Reader, shards: list[Shard], draft: Draft) -> int:
+def _check_flags(arguments: Namespace) -> None:
+    Options(seed=arguments.shuffle_seed).validate()
+    if arguments.to != "tar" and (arguments.unclosed or arguments.shuffles):
+        flag = "--unclosed" if arguments.unclosed else "--shuffle"
+        raise ValueError(f"{flag} needs --to tar. Convert to tar first, and that to Parquet.")
+    if arguments.to == "tar" and arguments.missing not in (None, "null") and not arguments.columns:
+        raise ValueError("With --to tar, --missing needs --columns.")
+
+
+def _from_shards(arguments: Namespace, corpus: Corpus) -> Outcome:
+    check_split_names(corpus.splits)
+    with drafted(arguments.output) as draft:
+        if arguments.to == "parquet":
+            return _to_parquet(arguments, corpus, draft)
+        inputs = {
+            split: plain_inputs(corpus.reader, shards, draft.scratch, arguments.unclosed)
+            for split, shards in corpus.splits.items()
+        }
+        return _to_tars(arguments, corpus.reader, inputs, corpus.card_options, draft)
+
+
+def _from_other_files(arguments: Namespace, refusal: NotShardsError) -> Outcome:
+    access, home = access_from(arguments), home_of(arguments.shards, arguments.config)
+    files = files_in(home.folder, access) if home else find_files(arguments.shards, access)
+    data = [file for file in files if not (is_description(file) or may_describe(file))]
+    tables = [file for file in data if file.endswith(".parquet")]
+    is_parquet = 2 * len(tables) >= len(data) > 0
+    if not (home or is_parquet):
+        raise refusal
+    if arguments.to != "tar":
+        raise ValueError("--to parquet needs shards. Convert to tar first, and that to Parquet.")
+    if is_parquet or not home:
+        return _from_parquet(arguments, home, tables)
+    reader = open_reader(Options(**given_options(arguments)), access)
+    splits = loose_splits(home.folder, files)
+    check_split_names(splits)
+
+    def packed(split: str, scratch: Path) -> Iterator[Input]:
+        pack_files(home.folder, splits[split], reader.storage, path := scratch / f"{split}.tar")
+        yield Input(Shard(home.folder), str(path))
+
+    with drafted(arguments.output) as draft:
+        inputs = {split: packed(split, draft.scratch) for split in splits}
+        return _to_tars(arguments, reader, inputs, {}, draft)
+
+
+def _from_parquet(arguments: Namespace, home: Home | None, tables: list[str]) -> Outcome:
+    from .._hf.exports import read_parquet
+    from .._hf.write import write
+
+    given = given_options(arguments)
+    if others := sorted(given.keys() - {"columns", "filters", "num_threads"}):
+        raise ValueError(f"The options {others} apply to shards, not to Parquet files.")
+    address: Mapping[str, Any] = {"path": "parquet", "data_files": tables}
+    address = home.address if home and home.address else address
+    splits = read_parquet(address, Options(**given), arguments.storage_options)
+    size, seed = arguments.shard_size, arguments.shuffle_seed
+    write(splits, arguments.output, shard_size=size, shuffle=arguments.shuffles, seed=seed)
+    counts = dict.fromkeys(splits, 0)
+    for name, count in json.loads((arguments.output / "sizes.json").read_text()).items():
+        counts[name.rpartition("-")[0]] += count
+    return Outcome(counts, [])
+
+
+def _to_tars(
+    arguments: Namespace,
+    reader: Reader,
+    inputs: Mapping[str, Iterable[Input]],
+    card_options: dict[str, Any],
+    draft: Draft,
+) -> Outcome:
+    seed = arguments.shuffle_seed if arguments.shuffles else None
+    repacker = Repacker(reader, draft, arguments.shard_size, seed)
+    prefixes = {split: split if len(inputs) > 1 else "shard" for split in inputs}
+    counts = {split: repacker.write(inputs[split], prefixes[split]) for split in inputs}
+    repacker.check_columns()
+    paths = {split: f"{prefixes[split]}-*.tar" for split in inputs if counts[split]}
+    _write_card(draft, paths, card_options)
+    return Outcome(counts, repacker.skipped)
+
+
+def _to_parquet(arguments: Namespace, corpus: Corpus, draft: Draft) -> Outcome:
     from .._hf.exports import write_parquet
 
-    files, samples = write_parquet(
-        [shard.url for shard in shards],
-        reader.options,
+    names = {split: split if len(corpus.splits) > 1 else "train" for split in corpus.splits}
+    files = {
+        names[split]: [url for shard in shards for url in volumes_of(shard.url) or [shard.url]]
+        for split, shards in corpus.splits.items()
+    }
+    written, counts = write_parquet(
+        files,
+        corpus.reader.options,
         arguments.storage_options,
         draft.scratch,
         arguments.shard_size,
         shows_progress=sys.stderr.isatty(),
     )
-    for file in files:
+    for file in written:
         file.rename(draft.folder / file.name)
-    return samples
+    paths = {split: f"data-{name}[-.]*parquet" for split, name in names.items() if counts[name]}
+    _write_card(draft, paths, {})
+    return Outcome({split: counts[name] for split, name in names.items()})
+
+
+def _write_card(draft: Draft, paths: dict[str, str], options: dict[str, Any]) -> None:
+    """Without a card, a folder of such names loads as one split "train", with default options."""
+    if paths and (options or list(paths) != ["train"]):
+        (draft.folder / "README.md").write_text(card_text(paths, options), "utf-8")

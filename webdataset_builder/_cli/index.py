@@ -7,17 +7,20 @@ from pathlib import Path
 from .._errors import MissingShardError, ShardError, WebDatasetError, public_url
 from .._progress import progress
 from .._reader.reader import Reader
-from .._shards.shard import Shard
 from .._shards.sidecars import sidecar_name
 from .._storage.atomic import write_atomically
 from .._storage.storage import path_of
+from .._storage.volumes import blame_shard
 from .._tar.index_formats import write_dali_index
 from .._threads import ordered_map, thread_count
-from .problems import problem_facts
+from .inputs import open_input
+from .problems import problem_facts, problem_lines
 from .terminal import Result, counted
 
 
-def run(arguments: Namespace, reader: Reader, shards: list[Shard]) -> Result:
+def run(arguments: Namespace) -> Result:
+    corpus = open_input(arguments, needs_splits=False)
+    reader, shards = corpus.reader, corpus.shards
     paths = {shard.url: _index_path(shard.url, arguments.output) for shard in shards}
     if clashes := [str(path) for path, count in Counter(paths.values()).items() if count > 1]:
         raise ValueError(f"Several shards would write {clashes[0]!r}. Index each folder by itself.")
@@ -41,7 +44,7 @@ def run(arguments: Namespace, reader: Reader, shards: list[Shard]) -> Result:
     summary = f"Indexed {counted(len(counts), 'shard')}, {counted(sum(counts.values()), 'sample')}"
     return Result(
         {"indexes": written, "problems": list(map(problem_facts, problems))},
-        [*map(str, problems), summary],
+        [*problem_lines(problems, arguments), summary],
         is_clean=not problems,
     )
 
@@ -52,8 +55,8 @@ def write_index(reader: Reader, url: str, path: Path) -> int:
         remedy = "Decompress it with `webdataset-builder convert`, which indexes its output"
         raise ShardError("a compressed shard cannot be indexed", remedy)
     if index.damage:
-        index.damage.remedy = "Repair it with `webdataset-builder convert`"
-        raise index.damage
+        index.damage.remedy = "Repair it with `webdataset-builder convert --on-error skip`"
+        raise blame_shard(index.damage, url)
     content = write_dali_index(index.samples)
     with write_atomically(path) as file:
         file.write(content)

@@ -1,99 +1,94 @@
 """`inspect`: what some shards hold, and how to load them."""
 
-import os
+import posixpath
 from argparse import Namespace
 from dataclasses import replace
-from typing import Any
 
-from .._columns.types import Schema, describe
+from .._columns.types import Schema
+from .._corpus import Corpus
 from .._errors import public_url
 from .._reader.inference import infer_schema
-from .._reader.reader import Reader
-from .._shards.shard import Shard
-from .._storage.patterns import expand_braces
-from .arguments import given_options
-from .census import take_census
+from .call import call_lines, patterns_for
+from .census import Census, combined, take_census
+from .fields import field_facts, field_lines, find_examples
+from .inputs import open_input
 from .preview import draw_preview
-from .problems import problem_facts
+from .problems import problem_facts, problem_lines
 from .terminal import Result, counted, size_text, table
 
 
-def run(arguments: Namespace, reader: Reader, shards: list[Shard]) -> Result:
+def run(arguments: Namespace) -> Result:
+    corpus = open_input(arguments)
+    reader = corpus.reader
     if arguments.card:
         reader = replace(reader, options=replace(reader.options, infer_samples="all"))
-    schema = infer_schema(reader, [shards])
+    schema = infer_schema(reader, list(corpus.splits.values()))
     if arguments.preview:
-        draw_preview(reader, shards, schema, arguments.preview)
-    return (_card if arguments.card else _summary)(arguments, reader, shards, schema)
+        draw_preview(reader, corpus.shards, schema, arguments.preview)
+    by_split = {
+        split: take_census(reader, shards, schema, must_be_exact=arguments.card)
+        for split, shards in corpus.splits.items()
+    }
+    if arguments.card:
+        return _card(corpus, schema, by_split)
+    return _summary(arguments, corpus, schema, by_split)
 
 
-def _card(arguments: Namespace, reader: Reader, shards: list[Shard], schema: Schema) -> Result:
+def _card(corpus: Corpus, schema: Schema, by_split: dict[str, Census]) -> Result:
     from .._hf.exports import card_yaml
 
-    card = card_yaml(schema, reader.options)
+    for census in by_split.values():
+        if census.problems:
+            raise census.problems[0]
+    folder = _place_of_card(corpus)
+    storage = corpus.reader.storage
+    paths = {s: patterns_for(shards, storage, f"{folder}/") for s, shards in corpus.splits.items()}
+    counts = {split: census.samples for split, census in by_split.items()}
+    sizes = {split: census.size for split, census in by_split.items()}
+    card = card_yaml(schema, corpus.reader.options, paths, counts, sizes).rstrip()
     return Result({"card": card}, card.split("\n"))
 
 
-def _summary(arguments: Namespace, reader: Reader, shards: list[Shard], schema: Schema) -> Result:
-    census = take_census(reader, shards, schema)
-    fields: dict[str, dict[str, Any]] = {
-        name: {
-            "type": describe(type_),
-            "presence": census.present[name] / max(1, census.seen),
-            "mean_size": census.sizes[name] / max(1, census.present[name]),
-        }
-        for name, type_ in schema.items()
-    }
-    call = _call(arguments, shards)
+def _place_of_card(corpus: Corpus) -> str:
+    """The dataset's folder, or else the innermost one that holds all the shards."""
+    urls = [public_url(shard.url) for shard in corpus.shards]
+    if corpus.home:  # Taken from a shard's URL, which on the Hub also names a commit.
+        return "/".join(urls[0].split("/")[: corpus.home.folder.count("/") + 1])
+    folder = posixpath.dirname(urls[0])
+    while "/" in folder.rstrip("/") and not all(url.startswith(f"{folder}/") for url in urls):
+        folder = posixpath.dirname(folder)
+    return folder.rstrip("/")
+
+
+def _summary(
+    arguments: Namespace, corpus: Corpus, schema: Schema, by_split: dict[str, Census]
+) -> Result:
+    total = combined(by_split.values())
+    fields = field_facts(schema, total)
+    examples = find_examples(corpus.reader, corpus.shards, schema)
+    call = call_lines(arguments, corpus)
     facts = {
-        "shards": len(shards),
-        "size": census.size,
-        "samples": census.samples,
-        "is_estimate": census.is_estimate,
+        **_counts(total),
+        "splits": {split: _counts(census) for split, census in by_split.items()},
         "fields": fields,
+        "examples": examples,
         "call": "\n".join(call),
-        "problems": list(map(problem_facts, census.problems)),
+        "problems": list(map(problem_facts, total.problems)),
     }
+    lines = [", ".join(_amounts(total)), ""]
+    if list(by_split) != ["train"]:
+        lines += [*table([(split, *_amounts(census)) for split, census in by_split.items()]), ""]
+    lines += [*field_lines(fields, examples), "", *call]
+    if total.problems:
+        lines += ["", *problem_lines(total.problems, arguments)]
+    return Result(facts, lines, is_clean=not total.problems)
+
+
+def _counts(census: Census) -> dict[str, int]:
+    return {name: getattr(census, name) for name in ("shards", "size", "samples", "is_estimate")}
+
+
+def _amounts(census: Census) -> list[str]:
     samples = counted(census.samples, "sample")
-    rows = [
-        (name, _percent(f["presence"]), size_text(f["mean_size"]), f["type"])
-        for name, f in fields.items()
-    ]
-    lines = [
-        f"{counted(len(shards), 'shard')}, {size_text(census.size)}, "
-        + (f"about {samples} (an estimate)" if census.is_estimate else samples),
-        "",
-        *table([("field", "present", "mean size", "type"), *rows]),
-        "",
-        *call,
-    ]
-    if census.problems:
-        lines += ["", *map(str, census.problems)]
-    return Result(facts, lines, is_clean=not census.problems)
-
-
-def _percent(share: float) -> str:
-    """Never rounds to all, or to none."""
-    return f"{share:.0%}" if share in (0, 1) else f"{min(0.999, max(0.001, share)):.1%}"
-
-
-def _call(arguments: Namespace, shards: list[Shard]) -> list[str]:
-    patterns = list(map(public_url, arguments.shards))
-    options = {"split": "train", "streaming": True, **given_options(arguments)}
-    keywords = ", ".join(f"{name}={value!r}" for name, value in options.items())
-    suffixes = sorted({os.path.splitext(public_url(shard.url))[1] for shard in shards})
-    files = []
-    for pattern in patterns:
-        is_folder = os.path.isdir(pattern) or pattern.endswith("/")
-        files += [os.path.join(pattern, f"**/*{s}") for s in suffixes] if is_folder else [pattern]
-    data_files = repr(files[0] if len(files) == 1 else files)
-    if any(expand_braces(pattern) != [pattern] for pattern in patterns):
-        return [
-            "import webdataset_builder",
-            f"ds = webdataset_builder.load({data_files}, {keywords})",
-        ]
-    return [
-        "import datasets, webdataset_builder",
-        "webdataset_builder.register()",
-        f"ds = datasets.load_dataset('webdataset', data_files={data_files}, {keywords})",
-    ]
+    samples = f"about {samples} (an estimate)" if census.is_estimate else samples
+    return [counted(census.shards, "shard"), size_text(census.size), samples]

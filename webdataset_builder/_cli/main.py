@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from importlib import import_module
 
 from .._errors import WebDatasetError, logger
-from .arguments import in_flags, options_from, parser
+from .arguments import in_flags, parser
 from .terminal import Result, complain, printable
 
 CLEAN, PROBLEMS, WRONG_CALL, INTERRUPTED = 0, 1, 2, 130
@@ -39,18 +39,20 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(arguments: Namespace) -> Result:
-    from .._reader.opening import open_shards
-
     command = import_module(f".{arguments.command}", __package__)
+    warned = []
+
+    def show(message: object, *_: object, **__: object) -> None:
+        warned.append(in_flags(str(message), arguments))
+        complain(f"warning: {warned[-1]}")
+
     with ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())
-        warnings.showwarning = lambda message, *_, **__: complain(f"warning: {message}")
+        warnings.showwarning = show
         logger.addHandler(handler := _Complaints())
         stack.callback(logger.removeHandler, handler)
-        options, storage_options = options_from(arguments), arguments.storage_options
-        reader, shards = open_shards(arguments.shards, options, None, storage_options)
-        result: Result = command.run(arguments, reader, shards)
-        return result
+        result: Result = command.run(arguments)
+    return result._replace(facts={**result.facts, "warnings": warned})
 
 
 def _is_callers_mistake(error: Exception) -> bool:

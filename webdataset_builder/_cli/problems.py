@@ -1,6 +1,7 @@
 """Reads a shard as a cache build would, and collects its problems instead of raising the first."""
 
-from collections.abc import Callable
+from argparse import Namespace
+from collections.abc import Callable, Collection, Iterable
 from contextlib import closing
 from typing import Any
 
@@ -8,11 +9,13 @@ from .._columns.table import Conversion
 from .._columns.types import Schema, join_schemas
 from .._errors import WebDatasetError
 from .._order.plan import Span
-from .._reader.inference import has_drifted
+from .._reader.grouping import GroupingCheck
+from .._reader.inference import fields_text, has_drifted
 from .._reader.part import Part
 from .._reader.reader import Reader
 from .._reader.report import Report
 from .._shards.shard import Shard
+from .arguments import in_flags
 
 
 class Findings(Report):
@@ -20,14 +23,17 @@ class Findings(Report):
         super().__init__(reader.options)
         self.problems: list[WebDatasetError] = []
         self.samples = 0
-        self.columns: set[str] = set()
+        self.fields: set[str] = set()
 
     def bad_shard(self, error: WebDatasetError, whole_samples: int) -> None:
         self.problems.append(error)
 
 
 def check(
-    reader: Reader, shard: Shard, visit: Callable[[Part, Conversion, Schema], None]
+    reader: Reader,
+    shard: Shard,
+    visit: Callable[[Part, Conversion, Schema], None],
+    grouping: GroupingCheck | None = None,
 ) -> Findings:
     """`visit` sees each part, and may add to the problems of its conversion."""
     findings = Findings(reader)
@@ -46,8 +52,9 @@ def check(
                 if has_drifted(narrow, schema):
                     conversion = reader.convert(part, schema)
                 visit(part, conversion, schema)
-                fields = part.chunk.samples.fields
-                findings.columns.update(*map(reader.selection.columns_of, fields))
+                if grouping:
+                    grouping.add(part)
+                findings.fields.update(part.chunk.samples.fields)
                 findings.samples += len(part)
                 for _, error in sorted(conversion.problems.items()):
                     findings.problems.append(error.in_shard(shard.url))
@@ -56,9 +63,15 @@ def check(
     return findings
 
 
-def require_columns(reader: Reader, found: set[str]) -> None:
+def require_columns(reader: Reader, fields: Collection[str]) -> None:
+    found = {column for field in fields for column in reader.selection.columns_of(field)}
     if unseen := [name for name in reader.selection.alternatives or () if name not in found]:
-        raise ValueError(f"No sample has a member for {unseen}. Check --columns.")
+        listed = fields_text(sorted(fields))
+        raise ValueError(f"No sample has a member for {unseen}. {listed} Check --columns.")
+
+
+def problem_lines(problems: Iterable[WebDatasetError], arguments: Namespace) -> list[str]:
+    return [in_flags(str(problem), arguments) for problem in problems]
 
 
 def problem_facts(error: WebDatasetError) -> dict[str, Any]:

@@ -4,70 +4,108 @@ Members keep their names and bytes; a link becomes the file that it names.
 """
 
 import warnings
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from .._columns.table import Conversion
 from .._errors import CutCompressionError, SchemaError, ShardError, WebDatasetError
 from .._progress import progress
+from .._reader.grouping import GroupingCheck
 from .._reader.part import Part
 from .._reader.reader import Reader
 from .._shards.scan import can_hop_through, scan_plain
 from .._shards.shard import Shard
 from .._shards.tar_stream import TarStream
 from .._storage.local import LocalFile
+from .._storage.volumes import blame_shard, volumes_of
 from .._tar.members import BLOCK
 from .._tar.packing import Contents
 from .._tar.samples import Samples
 from .._writer.draft import Draft
 from .._writer.shards import size_in_tar, write_shards
+from .._writer.shuffle import shuffled
 from .problems import Findings, check, require_columns
 
 
-def repack(
-    reader: Reader, shards: list[Shard], draft: Draft, shard_size: int, are_unclosed: bool
-) -> tuple[int, list[WebDatasetError]]:
-    """The number of samples written, and what was left out."""
-    inputs: list[tuple[LocalFile, Samples]] = []
-    skipped: list[WebDatasetError] = []
-    columns: set[str] = set()
-    for number, shard in enumerate(progress(shards, len(shards), "Reading")):
-        copy = draft.scratch / f"input-{number}.tar"
-        file, damage = _as_plain_file(reader, shard, copy, are_unclosed)
-        parts, findings = _sound_samples(reader, file)
+class Input(NamedTuple):
+    shard: Shard
+    path: str
+    """A local, uncompressed tar with the shard's members. Only such a one can be regrouped."""
+    damage: ShardError | None = None
+    """To the shard's compression."""
+
+
+class Repacker:
+    def __init__(self, reader: Reader, draft: Draft, shard_size: int, seed: int | None) -> None:
+        """A seed shuffles the samples of each split."""
+        self._reader, self._draft, self._shard_size, self._seed = reader, draft, shard_size, seed
+        self._fields: set[str] = set()
+        self.skipped: list[WebDatasetError] = []
+
+    def write(self, inputs: Iterable[Input], prefix: str) -> int:
+        """Writes one split, and returns the number of its samples."""
+        sound = [
+            (LocalFile(each.path), samples)
+            for number, each in enumerate(inputs)
+            for samples in self._read(each, judges_keys=not number)
+        ]
+        chosen = [(file, _selected(self._reader, samples)) for file, samples in sound]
+        count = sum(len(samples) for _, samples in chosen)
+        if emptied := sum(len(samples) for _, samples in sound) - count:
+            warnings.warn(f"Left out {emptied} samples that have none of the columns", stacklevel=2)
+        total = sum(size_in_tar(samples) for _, samples in chosen)
+        contents: Iterable[Contents] = (
+            Contents(samples, file.read(0, None))
+            for file, samples in progress(chosen, len(chosen), "Writing")
+            if len(samples)
+        )
+        if self._seed is not None:
+            contents = shuffled(contents, self._seed, self._draft.scratch)
+        write_shards(contents, total, self._shard_size, self._draft.folder, prefix)
+        return count
+
+    def check_columns(self) -> None:
+        require_columns(self._reader, self._fields)
+
+    def _read(self, given: Input, judges_keys: bool) -> list[Samples]:
+        grouping = GroupingCheck(self._reader.selection, given.shard.url)
+        shard = replace(given.shard, url=given.path, sidecar=None, count=None)
+        parts, findings = _sound_samples(self._reader, shard, grouping if judges_keys else None)
         problems = findings.problems
-        columns |= findings.columns
-        if damage:  # It explains whatever is wrong with the tar inside.
-            problems = [*(p for p in problems if not isinstance(p, ShardError)), damage]
-        skipped += [problem.in_shard(shard.url) for problem in problems]
-        if skipped and reader.options.on_error == "raise":
-            raise skipped[0]
-        inputs += [(file, samples) for samples in parts]
-    require_columns(reader, columns)
-
-    chosen = [(file, _selected(reader, samples)) for file, samples in inputs]
-    count = sum(len(samples) for _, samples in chosen)
-    if emptied := sum(len(samples) for _, samples in inputs) - count:
-        warnings.warn(f"Left out {emptied} samples that have none of the columns", stacklevel=2)
-    total = sum(size_in_tar(samples) for _, samples in chosen)
-    contents = (
-        Contents(samples, file.read(0, None))
-        for file, samples in progress(chosen, len(chosen), "Writing")
-    )
-    write_shards(contents, total, shard_size, draft.folder, "shard")
-    return count, skipped
+        self._fields |= findings.fields
+        if given.damage:  # It explains whatever is wrong with the tar inside.
+            problems = [*(p for p in problems if not isinstance(p, ShardError)), given.damage]
+        self.skipped += [blame_shard(problem, given.shard.url) for problem in problems]
+        if self.skipped and self._reader.options.on_error == "raise":
+            raise self.skipped[0]
+        try:
+            grouping.check()
+        except SchemaError as error:  # A copy loses nothing by it, unless it is shuffled.
+            if self._seed is not None:
+                raise
+            warnings.warn(str(error), stacklevel=2)
+        return parts
 
 
-def _as_plain_file(
-    reader: Reader, shard: Shard, copy: Path, is_unclosed: bool
-) -> tuple[LocalFile, ShardError | None]:
-    """A local, uncompressed tar can be regrouped. With it comes any damage to the compression."""
+def plain_inputs(
+    reader: Reader, shards: Sequence[Shard], scratch: Path, are_unclosed: bool
+) -> Iterator[Input]:
+    """Copies are named files beside the output, since all must last until the split is written."""
+    for number, shard in enumerate(progress(shards, len(shards), "Reading")):
+        yield _plain_input(reader, shard, scratch / f"input-{number}.tar", are_unclosed)
+
+
+def _plain_input(reader: Reader, shard: Shard, copy: Path, is_unclosed: bool) -> Input:
     source = reader.storage.source(shard.url)
-    if can_hop_through(source) and not (is_unclosed and _ends_after_a_member(shard.url)):
-        return LocalFile(shard.url), None
+    is_plain = can_hop_through(source) and not volumes_of(shard.url)
+    if is_plain and not (is_unclosed and _ends_after_a_member(shard.url)):
+        return Input(shard, shard.url)
+    copy.unlink(missing_ok=True)  # An earlier split's copy may still be mapped.
     stream = TarStream(source, source.open(), 0, reader.options.key_rule)
     with closing(stream), copy.open("wb") as out:
         out.writelines(iter(stream.read, b""))
@@ -76,7 +114,7 @@ def _as_plain_file(
             out.write(bytes(2 * BLOCK))
             if isinstance(stream.damage, CutCompressionError):
                 stream.damage = None  # Its compressor was not closed either.
-    return LocalFile(str(copy)), stream.damage
+    return Input(shard, str(copy), stream.damage)
 
 
 def _ends_after_a_member(path: str) -> bool:
@@ -85,7 +123,9 @@ def _ends_after_a_member(path: str) -> bool:
     return bool(scanner.damage) and scanner.position == file.stat().size != 0
 
 
-def _sound_samples(reader: Reader, file: LocalFile) -> tuple[list[Samples], Findings]:
+def _sound_samples(
+    reader: Reader, shard: Shard, grouping: GroupingCheck | None
+) -> tuple[list[Samples], Findings]:
     parts = []
 
     def keep_sound(part: Part, conversion: Conversion, _: object) -> None:
@@ -97,7 +137,7 @@ def _sound_samples(reader: Reader, file: LocalFile) -> tuple[list[Samples], Find
                 del conversion.problems[sample]
         parts.append(samples.where(~np.isin(np.arange(len(samples)), list(conversion.problems))))
 
-    return parts, check(reader, Shard(file.url), keep_sound)
+    return parts, check(reader, shard, keep_sound, grouping)
 
 
 def _selected(reader: Reader, samples: Samples) -> Samples:

@@ -2,37 +2,64 @@
 
 import warnings
 from argparse import Namespace
-from functools import partial
 
 from .._columns.codecs import bytes_remedy
 from .._columns.table import Conversion
 from .._columns.types import Media, Schema
-from .._errors import SampleError
+from .._corpus import Corpus
+from .._errors import CountFileWarning, SampleError, SchemaError, WebDatasetError
 from .._progress import progress
+from .._reader.grouping import GroupingCheck
 from .._reader.part import Part
-from .._reader.reader import Reader
 from .._shards.shard import Shard
+from .._shards.sidecars import stated_total
 from .._tar.members import names_text
 from .._threads import ordered_map, thread_count
-from .problems import check, problem_facts, require_columns
+from .inputs import open_input
+from .problems import Findings, check, problem_facts, problem_lines, require_columns
 from .terminal import Result, counted
 
 
-def run(arguments: Namespace, reader: Reader, shards: list[Shard]) -> Result:
-    threads = thread_count(reader.options.num_threads)
+def run(arguments: Namespace) -> Result:
+    corpus, problems = _open(arguments)
+    shards, threads = corpus.shards, thread_count(corpus.reader.options.num_threads)
+    reader, grouping = corpus.reader.divided(threads), GroupingCheck(corpus.reader.selection)
     visit = _decode_media if arguments.decode else lambda *_: None
-    checks = ordered_map(partial(check, reader.divided(threads), visit=visit), shards, threads)
-    findings = list(progress(checks, len(shards), "Verifying"))
-    problems = [problem for of_shard in findings for problem in of_shard.problems]
+
+    def verify(shard: Shard) -> Findings:
+        is_judged = shard is shards[0] and shard.count is None
+        return check(reader, shard, visit, grouping if is_judged else None)
+
+    findings = list(progress(ordered_map(verify, shards, threads), len(shards), "Verifying"))
+    problems += [problem for of_shard in findings for problem in of_shard.problems]
+    try:
+        grouping.check()
+    except SchemaError as error:
+        problems.append(error)
     if not problems:
-        require_columns(reader, set().union(*(of_shard.columns for of_shard in findings)))
+        require_columns(reader, set().union(*(of_shard.fields for of_shard in findings)))
     samples = sum(of_shard.samples for of_shard in findings)
     summary = f"{counted(len(shards), 'shard')}, {counted(samples, 'sample')}"
     return Result(
         {"shards": len(shards), "samples": samples, "problems": list(map(problem_facts, problems))},
-        [*map(str, problems), f"{summary}, {counted(len(problems), 'problem')}"],
+        [*problem_lines(problems, arguments), f"{summary}, {counted(len(problems), 'problem')}"],
         is_clean=not problems,
     )
+
+
+def _open(arguments: Namespace) -> tuple[Corpus, list[WebDatasetError]]:
+    """A malformed count file is only a warning to a load, but a problem here."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", CountFileWarning)
+        corpus = open_input(arguments, needs_splits=False)
+        stated_total(corpus.reader.storage, [shard.url for shard in corpus.shards])
+    problems = []
+    for warning in caught:
+        if isinstance(warning.message, CountFileWarning):
+            problems.append(warning.message.args[0])
+        else:
+            warnings.warn(warning.message, stacklevel=2)
+    return corpus, problems
 
 
 def _decode_media(part: Part, conversion: Conversion, schema: Schema) -> None:

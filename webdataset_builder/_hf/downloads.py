@@ -15,13 +15,14 @@ from .._errors import logger, public_url
 from .._storage.access import protocol_of
 from .._storage.download import download
 from .._storage.storage import Storage, is_local
+from .._storage.volumes import volumes_of
 from . import host
 
 PARALLEL_DOWNLOADS = 8
 
 
 def local_copies(urls: Sequence[str], storage: Storage, dl_manager: Any) -> list[str]:
-    on_hub = [url for url in urls if protocol_of(url) == "hf"]
+    on_hub = [url for url in urls if protocol_of(url) == "hf" and not volumes_of(url)]
     copies = _in_hub_cache(on_hub, dl_manager) if on_hub else {}
     if others := [url for url in urls if url not in copies and not is_local(url)]:
         copies |= _downloaded(others, storage, dl_manager.download_config)
@@ -46,7 +47,7 @@ def _downloaded(urls: list[str], storage: Storage, config: Any) -> dict[str, str
 
     def fetch(url: str) -> tuple[str, str]:
         # Errors name the copy, so it bears the shard's name.
-        name = re.sub(r"[^\w.-]", "_", posixpath.basename(public_url(url)), flags=re.ASCII)[-100:]
+        name = re.sub(r"(?a)[^\w.{}-]", "_", posixpath.basename(public_url(url)))[-100:]
         path = folder / f"{host.hash_url_to_filename(url)}-{name}"
         download(storage.uncached(url), path, config.force_download, abandoned)
         return url, str(path)

@@ -1,47 +1,69 @@
-"""What the command line needs of `datasets`: a card's features, Parquet, and media decoders."""
+"""What the command line needs of `datasets`: a card, Parquet, and media decoders."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import datasets
-import yaml
 
 from .._columns.types import Schema
 from .._options import OPTION_NAMES, Options
-from .config import FORMAT_OPTIONS
+from .._tar.keys import KEY
+from .._writer.card import card_text, split_infos
 from .features import MEDIA
+from .layout import format_options
+from .parquet import ParquetExport
+from .registry import registered
 from .schemas import features_of
-from .webdataset import WebDataset
 
 
-def card_yaml(schema: Schema, options: Options) -> str:
-    card: dict[str, Any] = {"dataset_info": {"features": features_of(schema)._to_yaml_list()}}
-    chosen = {name: getattr(options, name) for name in FORMAT_OPTIONS}
-    if chosen := {n: value for n, value in chosen.items() if value != getattr(Options(), n)}:
-        card["configs"] = [{"config_name": "default", **chosen}]
-    return yaml.safe_dump(card, sort_keys=False, explicit_start=True) + "---"
+def card_yaml(
+    schema: Schema,
+    options: Options,
+    paths: Mapping[str, list[str]],
+    counts: Mapping[str, int],
+    sizes: Mapping[str, int],
+) -> str:
+    info = {"features": features_of(schema)._to_yaml_list(), "splits": split_infos(counts, sizes)}
+    return card_text(paths, format_options(options), info)
 
 
 def write_parquet(
-    urls: list[str],
+    files: Mapping[str, list[str]],
     options: Options,
     storage_options: dict[str, Any],
     scratch: Path,
     shard_size: int,
     shows_progress: bool,
-) -> tuple[list[Path], int]:
-    """The files, somewhere under `scratch`, and the number of rows."""
+) -> tuple[list[Path], dict[str, int]]:
+    """The Parquet files, somewhere under `scratch`, and the number of rows in each split."""
     if not shows_progress:
         datasets.disable_progress_bars()
-    builder = WebDataset(
-        data_files={"train": urls},
+    builder = ParquetExport(
+        data_files=files,
         dataset_name="data",
         storage_options=storage_options,
         **{name: getattr(options, name) for name in OPTION_NAMES},
     )
     folder = scratch / "parquet"
     builder.download_and_prepare(str(folder), file_format="parquet", max_shard_size=shard_size)
-    return sorted(folder.glob("*.parquet")), builder.info.splits["train"].num_examples
+    counts = {split: builder.info.splits[split].num_examples for split in files}
+    return sorted(folder.glob("*.parquet")), counts
+
+
+def read_parquet(
+    address: Mapping[str, Any], options: Options, storage_options: dict[str, Any]
+) -> dict[str, datasets.IterableDataset]:
+    """A stream for each split. The key is kept whichever columns are selected."""
+    with registered():
+        splits = datasets.load_dataset(**address, streaming=True, storage_options=storage_options)
+    if columns := options.columns:
+        sources = columns if isinstance(columns, Mapping) else {name: name for name in columns}
+        renamed = {source: name for name, source in sources.items() if source != name}
+        for split, rows in splits.items():
+            keys = {KEY}.intersection(rows.column_names or ()).difference(sources.values())
+            splits[split] = rows.select_columns([*sources.values(), *keys]).rename_columns(renamed)
+    return {str(split): rows for split, rows in splits.items()}
 
 
 def decode_fully(kind: str, value: dict[str, Any]) -> None:

@@ -12,8 +12,9 @@ from urllib.parse import unquote
 import datasets
 from huggingface_hub.errors import HfHubHTTPError
 
+from .._errors import public_url
 from .._storage.access import protocol_of
-from .._storage.patterns import expand_braces, is_literal
+from .._storage.patterns import expand, folder_of, is_literal
 from .._storage.retries import retried
 from .._storage.storage import Storage
 from .._threads import PARALLEL_REQUESTS, ordered_map
@@ -72,7 +73,12 @@ def _resolve(patterns: list[Any], base_path: str, download_config: Any) -> Any:
         return threads.get(protocol_of(url), 0) if is_literal(url) and "::" not in url else 0
 
     files = host.DataFilesList([], [])
-    expanded = [_as_hub_url(url) for pattern in patterns for url in expand_braces(pattern)]
+    expanded = [_as_hub_url(url) for pattern in patterns for url in expand(pattern)]
+    if len(expanded) == 1 and folder_of(expanded[0]):
+        raise FileNotFoundError(
+            f"{public_url(expanded[0])!r} is a folder. Write a pattern such as 'folder/*.tar', or "
+            "keep its splits with `register()` and `datasets.load_dataset(folder)`."
+        )
     for threads, group in groupby(expanded, threads_for):
         urls = list(group)
         if threads:

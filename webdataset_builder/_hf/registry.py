@@ -1,18 +1,12 @@
 """Routes tar shards to our builder, by replacing stock's entry in the tables of `datasets`."""
 
-import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
-from . import host, seam, webdataset
-from .patches import Patches, Stock
-
-# `x.tar.gz` and its like already count as `.tar`.
-SHORT_SUFFIXES = (".tgz", ".tbz2", ".txz", ".tzst")
-_SHARD = re.compile(r"(.*)\.(tar(\.(gz|bz2|xz|zst|lz4))?|tgz|tbz2|txz|tzst)")
-_SIDECAR = re.compile(r"(.*?)(_stats\.json|(\.tar)?\.(idx|json|parquet))")
+from .._storage.names import SHORT_SUFFIXES
+from . import files, host, seam, webdataset
+from .patches import Patches
 
 _lock = threading.Lock()
 _routes = Patches()
@@ -63,14 +57,6 @@ def _route() -> None:
         _routes.set_item(getattr(tables, "_EXTENSION_TO_MODULE", {}), suffix, ("webdataset", {}))
         _routes.append(getattr(tables, "_MODULE_TO_EXTENSIONS", {}).get("webdataset", []), suffix)
         _routes.append(getattr(tables, "_ALL_ALLOWED_EXTENSIONS", []), suffix)
-    _routes.wrap("load:infer_module_for_data_files_list", _infer_without_sidecars)
-
-
-def _infer_without_sidecars(
-    stock: Stock, data_files_list: list[str], *arguments: Any, **keywords: Any
-) -> Any:
-    """A folder's format is that of most of its files. What describes a shard gets no vote."""
-    stems = {match[1] for match in map(_SHARD.fullmatch, data_files_list) if match}
-    matches = zip(data_files_list, map(_SIDECAR.fullmatch, data_files_list), strict=True)
-    voters = [path for path, match in matches if not (match and match[1] in stems)]
-    return stock(voters, *arguments, **keywords)
+    _routes.wrap("data_files:resolve_pattern", files.resolve_with_braces)
+    _routes.wrap("data_files:_get_data_files_patterns", files.splits_without_sidecars)
+    _routes.wrap("load:infer_module_for_data_files_list", files.format_without_sidecars)

@@ -19,9 +19,9 @@ from .._options import OPTION_NAMES, Options
 from .._reader.inference import Widening, has_drifted, infer_schema
 from .._reader.reader import Reader
 from .._shards import references
+from .._shards.finding import shards_among
 from .._shards.shard import Shard
 from .._shards.sidecars import shards_of_splits
-from .._storage.patterns import without_sidecars
 from .._storage.storage import is_local
 from .._stream.counts import known_count
 from .._stream.stream import Stream
@@ -114,7 +114,9 @@ class WebDataset(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
         config = dl_manager.download_config
         self._connect(config.token, config.storage_options)
         reader, options = self._reader, self._options
-        files = {split: without_sidecars(urls) for split, urls in self.config.data_files.items()}
+        files = {
+            s: shards_among(urls, reader.storage) for s, urls in self.config.data_files.items()
+        }
         if not dl_manager.is_streaming and options.media == "embed":
             files = {s: local_copies(urls, reader.storage, dl_manager) for s, urls in files.items()}
         splits = shards_of_splits(reader.storage, files, options.index_files)

@@ -9,12 +9,12 @@ from typing import Any
 
 import datasets
 import pyarrow as pa
-import yaml
 
 from .._columns.types import JSON, MEDIA_STORAGE, Type
 from .._options import Options, parse_size
 from .._shards.references import SCHEME, Reference
 from .._threads import PARALLEL_REQUESTS, ordered_map
+from .._writer.card import card_text, split_infos
 from .._writer.draft import drafted
 from .._writer.folder import Split, Written, write_splits
 from .._writer.values import ReadFile
@@ -142,16 +142,9 @@ def _card(written: Written, sources: list[Any]) -> str:
             known[field] = found[0]
     schema = {field: _for_card(column.type) for field, column in written.columns.items()}
     features = _decoding(features_of(schema, known), media=True)
-    splits = [
-        {"name": name, "num_bytes": written.sizes[name], "num_examples": count}
-        for name, count in written.counts.items()
-    ]
-    files = [{"split": name, "path": f"{name}-*.tar"} for name in written.counts]
-    card = {
-        "configs": [{"config_name": "default", "data_files": files}],
-        "dataset_info": {"features": features._to_yaml_list(), "splits": splits},
-    }
-    return yaml.safe_dump(card, sort_keys=False, explicit_start=True) + "---\n"
+    splits = split_infos(written.counts, written.sizes)
+    paths = {name: f"{name}-*.tar" for name in written.counts}
+    return card_text(paths, dataset_info={"features": features._to_yaml_list(), "splits": splits})
 
 
 def _for_card(type_: Type) -> Type:

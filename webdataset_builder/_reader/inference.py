@@ -1,16 +1,13 @@
 """Finds a schema: from a split's first samples, or by widening it while a cache is built."""
 
-import posixpath
 import sys
 import warnings
-from collections.abc import Generator, Sequence
+from collections.abc import Collection, Generator, Sequence
 from contextlib import closing
 from dataclasses import replace
 
-import numpy as np
 import pyarrow as pa
 
-from .._columns.selection import Selection
 from .._columns.table import Conversion
 from .._columns.types import BYTES, Array, Media, Schema, Undecoded, arrow_type, join_schemas
 from .._errors import SchemaError, WebDatasetError
@@ -20,12 +17,14 @@ from .._shards.shard import Shard
 from .._tar.members import BLOCK
 from .._tar.samples import check_field_count
 from .batch import settle
+from .grouping import GroupingCheck
 from .part import Part
 from .reader import Reader
 from .report import Report
 
 DEFAULT_BYTES = 16 << 20
 FEWEST_SAMPLES = 5
+MOST_LISTED = 20
 
 
 def whole(shards: Sequence[Shard]) -> list[Span]:
@@ -35,26 +34,37 @@ def whole(shards: Sequence[Shard]) -> list[Span]:
 def infer_schema(reader: Reader, splits: Sequence[Sequence[Shard]]) -> Schema:
     """Bad samples and damage are passed over here: they are reported when the data is read."""
     schema: Schema = {}
+    fields: dict[str, None] = {}
     for shards in filter(None, splits):
-        schema = _infer_split(reader, shards, schema)
+        grouping = GroupingCheck(reader.selection)
+        schema = _infer_split(reader, shards, schema, grouping)
+        fields |= grouping.fields
     selection = reader.selection
     if selection.alternatives is None:
         return schema
     if unseen := [name for name in selection.alternatives if name not in schema]:
-        warnings.warn(f"None of the first samples has a member for {unseen}", stacklevel=2)
+        message = f"None of the first samples has a member for {unseen}. {fields_text(fields)}"
+        warnings.warn(message, stacklevel=2)
     return {
         name: schema.get(name, selection.codec(fields[0]).type)
         for name, fields in selection.alternatives.items()
     }
 
 
-def _infer_split(reader: Reader, shards: Sequence[Shard], schema: Schema) -> Schema:
+def fields_text(fields: Collection[str]) -> str:
+    rest = f" and {len(fields) - MOST_LISTED} more" if len(fields) > MOST_LISTED else ""
+    return f"The fields are {list(fields)[:MOST_LISTED]}{rest}."
+
+
+def _infer_split(
+    reader: Reader, shards: Sequence[Shard], schema: Schema, grouping: GroupingCheck
+) -> Schema:
     def open_types() -> Schema:
         """Columns that are not in the schema are typed without being copied into a table."""
         return {n: t for n, t in schema.items() if not isinstance(t, Media | Array) and t != BYTES}
 
     reader = reader.typing()
-    report, grouping = _FirstDamage(reader), _GroupingCheck(reader.selection)
+    report = _FirstDamage(reader)
     parts = _first_parts(reader, shards, report)
     with closing(reader.conversions(parts, open_types, type_unknown=True)) as conversions:
         for part, conversion in conversions:
@@ -151,38 +161,3 @@ class _FirstDamage(Report):
 
     def bad_shard(self, error: WebDatasetError, whole_samples: int) -> None:
         self.damage = self.damage or error
-
-
-class _GroupingCheck:
-    """Members of different kinds that never share a key were meant to: the key rule is wrong."""
-
-    def __init__(self, selection: Selection) -> None:
-        self._selection = selection
-        self._has_pairs = False
-        self._examples: dict[object, tuple[str, str]] = {}
-
-    def add(self, part: Part) -> None:
-        samples = part.chunk.samples
-        self._has_pairs |= len(samples.members) > len(samples)
-        if self._has_pairs:
-            return
-        urls, homes = part.urls()
-        for code, row in zip(*np.unique(samples.field, return_index=True), strict=True):
-            name, field = samples.members.name(row), samples.fields[code]
-            is_notice = posixpath.basename(name).upper().startswith(("README", "LICENSE"))
-            if self._selection.columns_of(field) and not is_notice:
-                codec = self._selection.codec(field)
-                self._examples.setdefault(
-                    (codec.decode, codec.type), (urls[homes[samples.owner[row]]], name)
-                )
-
-    def check(self) -> None:
-        if not self._has_pairs and len(self._examples) > 1:
-            (url, first), (_, second), *_ = self._examples.values()
-            raise SchemaError(
-                f"no sample has two members, though there are several kinds, such as {first!r} "
-                f"and {second!r}",
-                "Pass key_rule='directory' if each sample is a folder, or key_rule='last_dot' if "
-                "keys contain dots; if the shard is not sorted, run `webdataset-builder convert`",
-                member=first,
-            ).in_shard(url)

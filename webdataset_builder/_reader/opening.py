@@ -1,31 +1,28 @@
 """A reader and its shards, for the front ends that run without `datasets`."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from .._options import Options
+from .._shards.finding import shards_among
 from .._shards.shard import Shard
-from .._shards.sidecars import find_sidecars
+from .._shards.sidecars import shards_of_splits
 from .._storage.access import Access
-from .._storage.patterns import find_shards
 from .reader import Reader
 
 
-def open_shards(
-    patterns: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
-    options: Options,
-    token: str | bool | None = None,
-    storage_options: dict[str, Any] | None = None,
-) -> tuple[Reader, list[Shard]]:
+def open_reader(options: Options, access: Access) -> Reader:
     options.validate()
-    access = Access(token, storage_options or {})
-    reader = Reader.of(options, access, str(_datasets_cache()))
-    urls = find_shards([patterns] if isinstance(patterns, str | os.PathLike) else patterns, access)
-    if not urls:
-        raise ValueError("Name at least one shard")
-    return reader, find_sidecars(reader.storage, urls, options.index_files)
+    return Reader.of(options, access, str(_datasets_cache()))
+
+
+def open_splits(
+    files: Mapping[str, Sequence[str]], options: Options, access: Access
+) -> tuple[Reader, dict[str, list[Shard]]]:
+    reader = open_reader(options, access)
+    urls = {split: shards_among(listed, reader.storage) for split, listed in files.items()}
+    return reader, shards_of_splits(reader.storage, urls, options.index_files)
 
 
 def _datasets_cache() -> Path:

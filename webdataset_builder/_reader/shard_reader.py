@@ -14,6 +14,7 @@ from .._shards.indexes import Indexes
 from .._shards.shard import Position, Shard, bears_stamp
 from .._shards.tar_stream import TarStream
 from .._storage.source import Source
+from .._storage.volumes import blame_shard
 from .indexed import IndexedReader
 from .inflate import bounded_parts
 from .lookahead import Lookahead
@@ -47,7 +48,7 @@ class ShardReader:
                         self.lookahead.scan_next()
         except DamagedShardError as error:
             self._check_unchanged(start)
-            self.report.bad_shard(error.in_shard(self.shard.url), self._reached)
+            self.report.bad_shard(blame_shard(error, self.shard.url), self._reached)
 
     def _exact_parts(self, span: Span, start: Position) -> Generator[Part, None, None]:
         stop = sys.maxsize if span.stop is None else span.stop

@@ -3,6 +3,7 @@
 import glob
 import os
 import posixpath
+import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -10,10 +11,18 @@ from itertools import chain, islice
 from typing import Any
 from urllib.parse import unquote
 
-from .._errors import AccessError, MissingShardError, TransferError, public_url
+from .._errors import (
+    AccessError,
+    CountFileWarning,
+    MissingShardError,
+    ShardError,
+    TransferError,
+    public_url,
+)
 from .._storage.access import protocol_of
 from .._storage.patterns import find_files
 from .._storage.storage import Storage, has_neighbours, path_of
+from .._storage.volumes import uncut
 from .._tar.count_files import COUNT_FILES, read_count_file
 from .._tar.index_formats import is_dali_index
 from .._threads import PARALLEL_REQUESTS, ordered_map
@@ -54,13 +63,15 @@ def find_sidecars(storage: Storage, urls: Sequence[str], index_files: Any) -> li
 
 
 def sidecar_name(shard_name: str) -> str:
-    return f"{shard_name.removesuffix('.tar')}.idx"
+    return f"{uncut(shard_name).removesuffix('.tar')}.idx"
 
 
 def stated_total(storage: Storage, urls: Sequence[str]) -> int | None:
     """open_clip's `__len__` counts a whole folder, so it holds only if all of that is read."""
     folder = posixpath.dirname(urls[0]) if urls and path_of(urls[0]) else None
     text = _read_if_there(storage, f"{folder}/__len__").strip() if folder else b""
+    if text and not text.isdigit():
+        _warn_of_malformed(f"{folder}/__len__")
     if not (folder and text.isdigit()):
         return None
     tars = [f"{folder}/{name}" for name in storage.names_in(folder) or () if name.endswith(".tar")]
@@ -95,7 +106,7 @@ def _given(storage: Storage, urls: Sequence[str], index_files: Any) -> list[str]
 
 
 def _base_name(url: str) -> str:
-    name = posixpath.basename(public_url(url))
+    name = posixpath.basename(uncut(public_url(url)))
     return unquote(name) if protocol_of(url) in ("http", "https") else name
 
 
@@ -104,7 +115,7 @@ def _look_in(storage: Storage, urls: list[str]) -> list[Shard]:
         return list(map(Shard, urls))
     folder = posixpath.dirname(urls[0])
     names = storage.names_in(folder)
-    base_names = list(map(posixpath.basename, urls))
+    base_names = [posixpath.basename(uncut(url)) for url in urls]
 
     def read(name: str) -> bytes:
         return _read_if_there(storage, posixpath.join(folder, name))
@@ -113,11 +124,15 @@ def _look_in(storage: Storage, urls: list[str]) -> list[Shard]:
         probes = [sidecar_name(base_names[0]), *PROBED_COUNT_FILES]
         contents = dict(zip(probes, ordered_map(read, probes, len(probes)), strict=True))
         names = set(map(sidecar_name, base_names)) if is_dali_index(contents[probes[0]]) else set()
+        # Some hosts answer with a web page for any name.
+        contents = {n: data for n, data in contents.items() if data.strip()[:1] not in b"<"}
     else:
         contents = {name: read(name) for name in COUNT_FILES if name in names}
     counts: dict[str, int] = {}
-    for name in reversed(COUNT_FILES):
-        counts |= read_count_file(name, contents.get(name, b""))
+    for name in filter(contents.__contains__, reversed(COUNT_FILES)):
+        if (found := read_count_file(name, contents[name])) is None:
+            _warn_of_malformed(posixpath.join(folder, name))
+        counts |= found or {}
 
     shards = []
     for url, base_name in zip(urls, base_names, strict=True):
@@ -129,6 +144,11 @@ def _look_in(storage: Storage, urls: list[str]) -> list[Shard]:
                 )
         shards.append(shard)
     return shards
+
+
+def _warn_of_malformed(url: str) -> None:
+    error = ShardError("this count file is malformed, and is not used", "Correct or delete it")
+    warnings.warn(CountFileWarning(error.in_shard(url)), stacklevel=2)
 
 
 def _read_if_there(storage: Storage, url: str) -> bytes:

@@ -13,6 +13,7 @@ from .remote import RemoteFile
 from .retries import retried
 from .source import Source
 from .transport import Response
+from .volumes import JoinedFile, volumes_of
 
 
 class Storage:
@@ -26,6 +27,8 @@ class Storage:
         return Storage, (self.access, self._use_mmap)
 
     def source(self, url: str) -> Source:
+        if volumes_of(url):
+            return JoinedFile(url, self.source)
         folder = self.access.shard_cache
         if folder and not is_local(url) and folder.can_keep(url, self.remote(url).version()):
             return CachedFile(self.remote(url), folder, self._use_mmap)
@@ -33,6 +36,8 @@ class Storage:
 
     def uncached(self, url: str) -> Source:
         """For what is read only once, or is kept elsewhere."""
+        if volumes_of(url):
+            return JoinedFile(url, self.uncached)
         return LocalFile(url, self._use_mmap) if is_local(url) else self.remote(url)
 
     def remote(self, url: str) -> RemoteFile:
@@ -40,7 +45,7 @@ class Storage:
 
     def free_size(self, url: str) -> int | None:
         """The size of a file, if it can be had without a request."""
-        return LocalFile(url).stat().size if is_local(url) else None
+        return self.source(url).stat().size if is_local(url) else None
 
     def names_in(self, folder: str) -> set[str] | None:
         """The names in a folder, from one listing. None where folders cannot be listed."""

@@ -14,6 +14,7 @@ from .._shards.index import Index
 from .._shards.shard import Shard
 from .._shards.sidecars import stated_total
 from .._storage.storage import threads_for
+from .._storage.volumes import blame_shard
 from .._threads import ordered_map
 
 PARALLEL_SCANS = 8
@@ -51,7 +52,7 @@ def counted(reader: Reader, shards: Sequence[Shard]) -> list[Shard]:
         index = _index(reader, shard)
         samples = index.kept(reader.selection)
         if index.damage and not len(samples):  # No span will open this shard, and meet the damage.
-            Report(reader.options).bad_shard(index.damage.in_shard(shard.url), 0)
+            Report(reader.options).bad_shard(blame_shard(index.damage, shard.url), 0)
         return number, replace(shard, count=len(samples))
 
     def needs_index(shard: Shard) -> bool:

@@ -6,12 +6,17 @@ import posixpath
 COUNT_FILES = ("_info.json", "sizes.json", "info.json")
 
 
-def read_count_file(name: str, data: bytes) -> dict[str, int]:
-    """Counts by the shard's base name. Empty if the file only shares a count file's name."""
+def read_count_file(name: str, data: bytes) -> dict[str, int] | None:
+    """Counts by the shard's base name, or None if the file is malformed.
+
+    Other tools write an `info.json` too, so one that lists no shards is merely empty.
+    """
     try:
         content = json.loads(data)
         if name == "sizes.json":
             pairs = list(content.items())
+        elif b'"shard_lengths"' not in data:
+            return {}
         else:
             pairs = [
                 pair
@@ -20,5 +25,5 @@ def read_count_file(name: str, data: bytes) -> dict[str, int]:
             ]
         counts = {posixpath.basename(shard): int(count) for shard, count in pairs}
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
-        return {}
-    return {shard: count for shard, count in counts.items() if count >= 0}
+        return None
+    return counts if all(count >= 0 for count in counts.values()) else None

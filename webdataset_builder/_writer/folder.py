@@ -30,6 +30,14 @@ class Written(NamedTuple):
     """Bytes of headers and members, by split."""
 
 
+def check_split_names(names: Iterable[str]) -> None:
+    for name in names:
+        if not re.fullmatch(r"\w+(\.\w+)*", name) or name.lower() == "all":
+            raise ValueError(
+                f"{name!r} cannot name a split. Use letters, digits and '_', and not 'all'."
+            )
+
+
 def write_splits(
     splits: Mapping[str, Split],
     draft: Draft,
@@ -38,11 +46,7 @@ def write_splits(
     batch_size: int = BATCH_SIZE,
 ) -> Written:
     """Each split becomes `<split>-000000.tar` and so on. A seed shuffles its samples."""
-    for name in splits:
-        if not re.fullmatch(r"\w+(\.\w+)*", name) or name.lower() == "all":
-            raise ValueError(
-                f"{name!r} cannot name a split. Use letters, digits and '_', and not 'all'."
-            )
+    check_split_names(splits)
     writer = RowWriter(draft.scratch, batch_size)
     counts = {}
     for name, split in splits.items():

@@ -1,0 +1,68 @@
+"""Asks `datasets` how a folder or a repository divides into splits."""
+
+import re
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import datasets
+import yaml
+from fsspec.utils import glob_translate
+
+from .._options import Options
+from .._storage.access import Access
+from . import host
+from .config import FORMAT_OPTIONS
+from .registry import registered
+from .webdataset import WebDataset
+
+_REFUSALS = (ValueError, RuntimeError, yaml.YAMLError, datasets.exceptions.DataFilesNotFoundError)
+
+
+class Layout(NamedTuple):
+    files: dict[str, list[str]]
+    """By split."""
+    options: dict[str, Any]
+    """The options that the card sets."""
+
+
+def layout_of(address: dict[str, str], access: Access) -> Layout | None:
+    """What `load_dataset(**address)` reads. None if it does not take the dataset for shards."""
+    credentials = {"token": access.token, "storage_options": access.storage_options or None}
+    with registered():
+        try:
+            builder = datasets.load_dataset_builder(**address, **credentials)
+        except _REFUSALS as error:
+            if "name" in address:
+                raise
+            cause = " ".join(str(error).split())
+            warnings.warn(f"`load_dataset` refuses the dataset as it is: {cause}", stacklevel=2)
+            return None
+    if not isinstance(builder, WebDataset):
+        return None
+    files = {str(split): list(urls) for split, urls in builder.config.data_files.items()}
+    return Layout(files, format_options(builder.config))
+
+
+def format_options(options: Options) -> dict[str, Any]:
+    """Those that describe the format, and are not at their default."""
+    chosen = {name: getattr(options, name) for name in FORMAT_OPTIONS}
+    return {name: value for name, value in chosen.items() if value != getattr(Options(), name)}
+
+
+def splits_by_name(folder: str, files: Sequence[str]) -> dict[str, list[str]]:
+    """The splits that `load_dataset` would see in a folder that held these files alone."""
+
+    def resolve(pattern: str) -> list[str]:
+        matches = re.compile(glob_translate(pattern)).match
+        return [file for file in files if matches(file[len(folder) + 1 :])]
+
+    patterns = {"train": ["**"]}
+    if find_patterns := host.find("data_files:_get_data_files_patterns"):
+        with suppress(FileNotFoundError):
+            patterns = find_patterns(resolve)
+    return {
+        str(split): list(dict.fromkeys(file for each in listed for file in resolve(each)))
+        for split, listed in patterns.items()
+    }
