@@ -70,7 +70,7 @@ class Chain:
         self.story = [source]
         self.format = None
         self.is_ordered = self.resumes = True
-        self.is_batched = self.is_left_raw = False
+        self.is_batched = self.is_left_raw = self.ignores_casts = False
         for _ in range(length):
             self.step()
 
@@ -122,6 +122,7 @@ class Chain:
 
     def any_filter_on_column(self, ds):
         if "cls" in self.columns and not self.is_table:
+            self.ignores_casts = self.streaming  # Stock does, after this step. We apply them.
             least = self.pick(0, 6, 1000)  # 6 empties the first shard's table.
             return ds.filter(lambda n: is_kept(n) and int(n or 0) >= least, input_columns="cls")
         return None
@@ -152,10 +153,14 @@ class Chain:
             ("png", datasets.Image(decode=False)),
         ]
         name, feature = self.pick(*casts)
+        if self.ignores_casts:
+            return None
         return ds.cast_column(name, feature) if name in self.columns and ds.features else None
 
     def any_decode(self, ds):
-        return ds.decode(self.pick(True, False), 0) if self.streaming and ds.features else None
+        if self.streaming and ds.features and not self.ignores_casts:
+            return ds.decode(self.pick(True, False), 0)
+        return None
 
     def any_repeat(self, ds):
         return ds.repeat(2)
@@ -229,6 +234,7 @@ class Chain:
         self.format = self.format if self.format == other.format else None
         self.is_ordered &= other.is_ordered
         self.resumes &= other.resumes
+        self.ignores_casts |= other.ignores_casts
         pair = [ds, other.dataset][:: self.pick(1, -1)]
         if self.streaming:
             # If the first is decoded, stock neither decodes nor pads the rows of the second.
