@@ -45,7 +45,7 @@ def loaded(folder, name, streaming):
 
 
 def is_kept(value):
-    return value is None or int(value) % 3 != 1
+    return value is None or float(value) % 3 != 1
 
 
 def first_value(column):
@@ -237,8 +237,8 @@ class Chain:
         self.ignores_casts |= other.ignores_casts
         pair = [ds, other.dataset][:: self.pick(1, -1)]
         if self.streaming:
-            # If the first is decoded, stock neither decodes nor pads the rows of the second.
-            self.is_left_raw |= other.is_left_raw or pair[0]._ex_iterable.is_typed
+            # Whenever a decoded one comes first, stock neither decodes nor pads the other's rows.
+            self.is_left_raw |= other.is_left_raw or any(d._ex_iterable.is_typed for d in pair)
         return pair
 
 

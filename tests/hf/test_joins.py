@@ -128,3 +128,12 @@ def test_rows_take_turns_in_a_share_that_lacks_the_dataset_without_tables(tmp_pa
     generated = other("generator", {"bytes": image_bytes(), "path": None})
     mixture = interleave_datasets([concatenate_datasets([generated, first]), second])
     assert keys(mixture.shard(2, 1))[:4] == ["a0", "b0", "a1", "b1"]
+
+
+def test_a_join_is_decoded_whichever_dataset_an_epoch_puts_first(tmp_path):
+    stream = ours(shard(tmp_path, "a", ["png"]), streaming=True)
+    for pair in ([stream, stream.filter(bool)], [stream.filter(bool), stream]):
+        joined = concatenate_datasets(pair)
+        for epoch in range(4):
+            joined.set_epoch(epoch)
+            assert [row["png"].size for row in joined] == [(12, 8)] * 8

@@ -4,8 +4,9 @@ This replaces the host's formatting node, which cuts each row out of its table a
 itself. The state is that of the tables below, the rows handed out since, and the stand-ins owed.
 """
 
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 from .._errors import WebDatasetError
@@ -46,20 +47,21 @@ class Formatter:
     def rows(self, progress: Progress) -> Iterator[tuple[int, Row]]:
         """Ranks wait for each other, so a row is repeated for each corrupt one that is skipped."""
         state = progress.read()
-        batch: Batch | None = None
-        done, owed = 0, state["owed"]
-        progress.now = lambda: {**((batch and batch.after(done)) or state), "owed": owed}
+        reached: Callable[[], State | None] = state.copy
+        owed = state["owed"]
         maker = RowMaker(*self._decoders(), self._node.token_per_repo_id)
-        for current in self._batches(state):
-            with closing(maker.rows(current.table)) as rows:
+        for batch in self._batches(state):
+            with closing(maker.rows(batch.table)) as rows:
                 for number, row in enumerate(rows, 1):
                     if isinstance(row, Skipped):
-                        batch, done, owed = current, number, owed + row.refills
+                        reached, owed = partial(batch.after, number), owed + row.refills
+                        progress.now = partial(_owing, reached, owed)
                         continue
                     while owed:
                         owed -= 1
+                        progress.now = partial(_owing, reached, owed)
                         yield 0, dict(row)
-                    batch, done = current, number
+                    progress.now = reached = partial(batch.after, number)
                     yield 0, row
         if owed:
             # The first row stands in at the end, because it can be found again after a resume.
@@ -69,6 +71,7 @@ class Formatter:
             good.close()
             while first and owed:
                 owed -= 1
+                progress.now = partial(_owing, reached, owed)
                 yield 0, dict(first)
 
     def cast_rows(self, rows: Iterator[tuple[Any, Row]]) -> Iterator[tuple[Any, Row]]:
@@ -104,7 +107,7 @@ class Formatter:
 
     def _batches(self, state: State) -> Batches:
         def nest(below: State, rows: int) -> State:
-            return {**state, "tables": below, "rows": rows}
+            return {"tables": below, "rows": rows, "owed": 0}
 
         batches = cast(self._read(self.below, state["tables"]), self._node.features)
         return resumable(batches, state["tables"], state["rows"], nest)
@@ -115,3 +118,7 @@ class Formatter:
         is_tensor = self._format and node.formatting.is_tensor
         tensors = Tensors(self._format, node.token_per_repo_id) if is_tensor else None
         return features and adopted(features, node), tensors
+
+
+def _owing(reached: Callable[[], Any], owed: int) -> State:
+    return {**reached(), "owed": owed}

@@ -14,7 +14,7 @@ from . import tables
 from .interleave import interleaved
 from .rows import Formatter
 from .source import ShardsIterable, nodes_below, sources_of
-from .states import Batches, Progress, Read, State, check_layout, copied
+from .states import Batches, Progress, Read, State, check_layout, copied, deferred
 from .steps import Link, Step, kind_of
 from .values import Row
 
@@ -59,6 +59,10 @@ class Run(Link):
         self._init_state_dict().update(copied(state_dict or {}))
         return self._state_dict
 
+    def state_dict(self) -> Any:
+        """The host's interleaving takes a state at every row, and hardly one is ever saved."""
+        return deferred(self._state_dict)
+
     def _iter_arrow(self) -> Iterator[tuple[int, pa.Table]]:
         progress = self._state_dict
         for batch in _read(self.ex_iterable, progress.read()):
@@ -72,7 +76,7 @@ class Run(Link):
             return
         node = _hosted(self.ex_iterable)
         node.load_state_dict(progress.read())
-        progress.now = partial(_live_state, node)
+        progress.now, progress.is_hosted = partial(_live_state, node), True
         yield from formatter.cast_rows(iter(node.ex_iterable)) if formatter else node
 
     def tensor_batches(self) -> Generator[Row, None, None] | None:

@@ -34,6 +34,8 @@ class Progress(dict[str, Any]):
         self._start = start
         self.now: Callable[[], Any] | None = None
         """Set by the loop that hands out rows."""
+        self.is_hosted = False
+        """Whether `now` gives the dicts of the host's nodes, which it changes in place."""
 
     def read(self) -> State:
         return self.now() if self.now else dict(self) or self._start()
@@ -67,6 +69,15 @@ def copied(state: Any) -> Any:
         state = state.read()
     items = state.items()
     return {key: copied(item) if isinstance(item, _NESTED) else item for key, item in items}
+
+
+def deferred(state: Any) -> Any:
+    """A copy of a state, in which our positions are still not worked out."""
+    if isinstance(state, Progress):
+        return Progress(state.now) if state.now and not state.is_hosted else deferred(state.read())
+    if isinstance(state, dict):
+        return {key: deferred(v) if isinstance(v, _NESTED) else v for key, v in state.items()}
+    return list(map(deferred, state)) if isinstance(state, list) else state
 
 
 def check_layout(saved: State, start: State) -> None:

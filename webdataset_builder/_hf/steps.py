@@ -116,6 +116,8 @@ class Align(Step):
         super().__init__(ex_iterable)
         self._joined, self._tokens = adopted(features, ex_iterable), tokens
         self._pads = not kind_of(join).startswith("Horizontally")
+        # Each answers for the whole join, since shuffling or sharding may put any of them first.
+        self._is_typed, self._typed_by = join.is_typed, join.features
         # If the first dataset's rows are decoded, `datasets` decodes none of the join's.
         self._decodes = join.is_typed and not all(node.is_typed for node in join.ex_iterables)
         # A worker's share of a join may lose the one dataset without tables. The host would then
@@ -128,15 +130,15 @@ class Align(Step):
 
     @property
     def is_typed(self) -> Any:
-        return self.ex_iterable.is_typed
+        return self._is_typed
 
     @property
     def features(self) -> Any:
-        return self.ex_iterable.features
+        return self._typed_by
 
     def __iter__(self) -> Iterator[tuple[Any, Row]]:
         rows = iter(self.ex_iterable)
-        if self.is_typed:
+        if self.ex_iterable.is_typed:
             blank = dict.fromkeys(self._joined if self._decodes and self._pads else ())
             return ((key, blank | row) for key, row in rows)
         if not any(sources_of(self)):
