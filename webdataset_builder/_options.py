@@ -45,7 +45,10 @@ class Sizes(NamedTuple):
 @dataclass(eq=False)
 class Options:
     columns: Sequence[str] | Mapping[str, str] | None = None
-    """Fields to read, or column names with `;`-separated alternatives. All by default."""
+    """Fields to read, or column names with `;`-separated alternatives. All by default.
+
+    A path such as "json.score" lifts a key, and a pattern such as "frame_*.jpg" gathers a list.
+    """
     missing: Literal["null", "skip", "raise"] = "null"
     """What becomes of a sample that lacks one of the columns."""
     case_sensitive: bool = True
@@ -88,6 +91,12 @@ class Options:
     """A local folder that keeps remote shards as they stream by."""
     shard_cache_size: int | str | None = None
     """Its limit, in bytes or as text such as "500GB". None by default."""
+    filters: Any = field(default=None, repr=False)
+    """`(name, operator, value)`s that all must hold, a list of such lists, or an expression."""
+    join: Any = field(default=None, repr=False)
+    """Side data that adds columns by key: a file for each shard, or one table for all."""
+    join_on: str | None = None
+    """The side's column with a sample's key or a member's name. `__key__`, or else `key`."""
     _sizes: Sizes = field(default=Sizes(), kw_only=True, repr=False)
     """Private: tests pass small ones, so that small shards take every path."""
 
@@ -118,6 +127,9 @@ class Options:
             or (isinstance(self.decoders, Mapping) and all(map(_is_name, self.decoders))),
             'a dict such as {"cap": "txt"}',
         )
+        self._require("join_on", self.join_on is None or _is_name(self.join_on), "a column's name")
+        if self.join_on and self.join is None:
+            raise ValueError("join_on names a column of the side table, so it needs `join`")
 
         folder, limit = self.shard_cache, self.shard_cache_size
         self._require("shard_cache", folder is None or _is_local_path(folder), "a local folder")
@@ -134,6 +146,12 @@ class Options:
     def _require(self, name: str, valid: bool, expected: str) -> None:
         if not valid:
             raise ValueError(f"{name} must be {expected}, not {getattr(self, name)!r}")
+
+    @property
+    def gathers(self) -> bool:
+        """Whether `columns` has a pattern."""
+        entries = self.columns.values() if isinstance(self.columns, Mapping) else self.columns
+        return "*" in "".join(entries or ())
 
     @property
     def is_planned(self) -> bool:

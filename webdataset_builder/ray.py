@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,11 @@ from ._corpus import open_corpus
 from ._errors import public_url
 from ._options import Options
 from ._order.plan import Span
-from ._reader.inference import infer_schema, storage_of, whole
+from ._reader.inference import storage_of, whole
 from ._reader.part import runs_of
 from ._reader.reader import Reader
 from ._reader.report import Report
+from ._reader.survey import survey
 from ._shards.shard import Shard
 from ._storage.access import Access
 from ._stream.counts import split_spans
@@ -56,8 +58,9 @@ def read_webdataset(
     patterns = [os.fspath(path) for path in listed]
     access = Access(token, storage_options or {})
     corpus = open_corpus(patterns, {"num_threads": 1, **options}, access)
-    reader, shards = corpus.reader, corpus.shards_of(split)
-    source = _Datasource(reader, shards, infer_schema(reader, [shards]), override_num_blocks)
+    shards = corpus.shards_of(split)
+    reader, schema = survey(corpus.reader, [shards])
+    source = _Datasource(reader, shards, schema, override_num_blocks)
     return ray.data.read_datasource(
         source,
         # Left to itself, Ray would cut the tasks' output into 200 blocks, at a cost for each.
@@ -108,24 +111,36 @@ class _Datasource(ray.data.Datasource):
             schema = {name: type_ for name, type_ in schema.items() if name in names}
             reader = reader.narrowed(schema)
         arrow = storage_of({name: schema.get(name, STRING) for name in names})
+        # Keys to filter by and a side table can be large, so all tasks share one copy of them.
+        shared = ray.put((reader, self._shards)) if options.filters or options.join else None
         tasks = []
         for start, stop in self.tasks:
-            shards = [self._shards[span.shard] for span in self._spans[start:stop]]
+            numbers = [span.shard for span in self._spans[start:stop]]
+            shards = [self._shards[number] for number in numbers]
             spans = [span._replace(shard=n) for n, span in enumerate(self._spans[start:stop])]
             size = int(self._sizes[start:stop].sum())
             files = list(dict.fromkeys(public_url(shard.url) for shard in shards))
             metadata = BlockMetadata(
                 num_rows=None, size_bytes=size, input_files=files, exec_stats=None
             )
-            read = _task(reader, shards, spans, schema, names)
+            inputs = (
+                partial(_fetched, shared, numbers) if shared else partial(tuple, [reader, shards])
+            )
+            read = _task(inputs, spans, schema, names)
             tasks.append(ray.data.ReadTask(read, metadata, schema=arrow))
         return tasks
 
 
+def _fetched(shared: Any, numbers: list[int]) -> tuple[Reader, list[Shard]]:
+    reader, shards = ray.get(shared)
+    return reader, [shards[number] for number in numbers]
+
+
 def _task(
-    reader: Reader, shards: Sequence[Shard], spans: Sequence[Span], schema: Schema, names: list[str]
+    inputs: Callable[[], tuple[Any, ...]], spans: Sequence[Span], schema: Schema, names: list[str]
 ) -> Callable[[], Iterator[pa.Table]]:
     def read() -> Iterator[pa.Table]:
+        reader, shards = inputs()
         with closing(Report(reader.options)) as report:
             for batch in reader.batches(shards, spans, schema, report):
                 yield batch.table.select(names)

@@ -44,10 +44,17 @@ class Codec:
     decode_column: Callable[[pa.LargeBinaryArray, Type], pa.Array | None] | None = None
     arrays_from: int | None = None
     """The depth of lists from which nested lists of numbers stand for an array."""
+    is_users: bool = False
+    """Whether it calls a function of the user's."""
 
     @property
     def is_opaque(self) -> bool:
         return self.decode is bytes
+
+    @property
+    def has_objects(self) -> bool:
+        """Whether a value can have keys, for a dotted path to follow."""
+        return self.type == NULL and self.decode is not _label
 
 
 def _text(data: memoryview) -> str:
@@ -168,7 +175,7 @@ def user_codec(field: str, choice: Any, known: dict[str, Codec]) -> Codec:
     if choice is bytes:
         return RAW
     if callable(choice) and not (isinstance(choice, type) and issubclass(choice, np.generic)):
-        return _structured(lambda data: choice(bytes(data)))
+        return Codec(lambda data: _plain(choice(bytes(data))), is_users=True)
     try:
         dtype = np.dtype(choice) if isinstance(choice, str | np.dtype | type) else None
     except (TypeError, ValueError, SyntaxError):

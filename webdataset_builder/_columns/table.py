@@ -1,22 +1,24 @@
 """A chunk of samples to an Arrow table. Every selected member arrives exactly, or is reported."""
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from .._errors import OR_SKIP, SampleError, SchemaError, WebDatasetError
-from .._options import LARGEST_MEMBER
-from .._tar.buffers import Bytes, Ints, gather
+from .._tar.buffers import Ints, Mask
 from .._tar.keys import KEY, URL
-from .._tar.members import FILE, SPARSE, Members, name_text, names_text
-from .._tar.samples import Samples
+from .._tar.members import Members, names_text
+from .chunk import Chunk, Decoder
 from .codecs import Codec
 from .encode import MISFITS, encode, spread
-from .selection import Selection
+from .selection import REMEMBERED_FIELDS, Selection
+from .side import Side
 from .types import (
     BYTES,
     MEDIA_STORAGE,
@@ -31,24 +33,13 @@ from .types import (
     describe,
     holds,
     join,
+    list_of,
     type_of,
     unknown_keys,
     unlabelled,
 )
 
 INFER_ALL = "Pass infer_samples='all', or load without streaming, so that the features allow for it"
-
-
-@dataclass
-class Chunk:
-    samples: Samples
-    data: Bytes
-    at: Ints
-    """Where in `data` each member lies, of those that the selection needs."""
-    size: Ints
-    """Each member's size in `data`: after decompression, if it was compressed by itself."""
-    problems: dict[int, WebDatasetError] = field(default_factory=dict)
-    """Why a member's bytes are not there, by its row."""
 
 
 @dataclass
@@ -69,75 +60,149 @@ def convert(
     schema: Schema,
     selection: Selection,
     references: Callable[[Members], pa.StringArray],
+    side: Side | None = None,
     type_unknown: bool = False,
 ) -> Conversion:
-    samples = chunk.samples
-    builder = _Builder(chunk, selection, references)
+    builder = _Builder(chunk, schema, selection, references, type_unknown)
     rows_by_column = builder.rows_by_column()
-    columns = {}
     for name, rows in rows_by_column.items():
-        if name in schema:
-            rows, array = builder.column(name, rows, schema[name])
-            columns[name] = spread(array, samples.owner[rows], len(samples))
-        else:
-            builder.report_unknown("field", name, int(rows[0]))
-            if type_unknown:
-                builder.survey(name, rows)
+        builder.add(name, rows)
+    if side:
+        side.refuse_clash(rows_by_column, chunk.samples)
+        builder.join(side)
     if selection.options.missing == "raise":
-        builder.report_missing(schema)
+        builder.report_missing()
+    columns, count = builder.columns, len(chunk.samples)
     arrays = [
-        columns[name] if name in columns else pa.nulls(len(samples), arrow_type(type_))
+        columns[name] if name in columns else pa.nulls(count, arrow_type(type_))
         for name, type_ in schema.items()
     ]
-    arrays += [names_text(samples.keys), urls]
-    table = pa.Table.from_arrays(arrays, [*schema, KEY, URL])
+    table = pa.Table.from_arrays(
+        [*arrays, names_text(chunk.samples.keys), urls], [*schema, KEY, URL]
+    )
     return Conversion(table, builder.problems, builder.unknown, builder.found)
 
 
-class _Builder:
+class _Builder(Decoder):
     def __init__(
-        self, chunk: Chunk, selection: Selection, references: Callable[[Members], pa.StringArray]
+        self,
+        chunk: Chunk,
+        schema: Schema,
+        selection: Selection,
+        references: Callable[[Members], pa.StringArray],
+        type_unknown: bool,
     ) -> None:
-        self.problems: dict[int, WebDatasetError] = {}
+        super().__init__(chunk, selection)
+        self.columns: dict[str, pa.Array] = {}
         self.unknown: dict[str, tuple[int, SchemaError]] = {}
         self.found: Schema = {}
-        self._chunk, self._samples = chunk, chunk.samples
-        self._selection, self._references = selection, references
+        self._schema, self._references, self._type_unknown = schema, references, type_unknown
+        self._joined: dict[str, str] = {}
 
     def rows_by_column(self) -> dict[str, Ints]:
-        """Each column's members, at most one a sample. Columns come in order of appearance."""
-        samples = self._samples
-        feeds: dict[str, list[Ints]] = {}
-        for code in np.flatnonzero(np.bincount(samples.field)).tolist():
-            if columns := self._selection.columns_of(samples.fields[code]):
-                rows = np.flatnonzero(samples.field == code)
-                for row in rows[~self._first_in_sample(rows)]:
-                    cause = f"the sample has the field {samples.fields[code]!r} twice"
-                    self._report(
-                        SampleError(cause, f"Rename or drop one of the two, {OR_SKIP}"), row
-                    )
-                for column in columns:
-                    feeds.setdefault(column, []).append(rows)
-        joined = {name: np.sort(np.concatenate(rows)) for name, rows in feeds.items()}
-        order = sorted(joined, key=lambda name: joined[name][0])
-        return {name: joined[name][self._first_in_sample(joined[name])] for name in order}
+        """The members that each column could be made of. Columns come in order of appearance."""
+        codes: dict[str, list[int]] = {}
+        for code in np.flatnonzero(np.bincount(self.samples.field)).tolist():
+            for column in self.selection.columns_of(self.samples.fields[code]):
+                codes.setdefault(column, []).append(code)
+        rows = {name: self.rows_of(of_column) for name, of_column in codes.items()}
+        return dict(sorted(rows.items(), key=lambda item: item[1][0]))
 
-    def column(self, name: str, rows: Ints, type_: Type) -> tuple[Ints, pa.Array]:
+    def add(self, name: str, rows: Ints) -> None:
+        is_gathered, is_lifted = name in self.selection.patterns, name in self.selection.lifts
+        rows = rows if is_gathered else rows[self.opens_sample(rows)]
+        if name not in self._schema:
+            self._report_unknown("field", name, int(rows[0]))
+            if self._type_unknown and is_lifted:
+                self._note_type(name, type_of(list(self.values(name).values())))
+            elif self._type_unknown:
+                self._survey(name, rows)
+            return
+        make = self._gathered if is_gathered else self._lifted if is_lifted else self._column
+        self._put(name, *make(name, rows, self._schema[name]))
+
+    def join(self, side: Side) -> None:
+        samples = self.samples
+        side_rows = side.rows_of(samples)
+        has_row = side_rows >= 0
+        if self.selection.options.missing == "raise":
+            self._report_lacking(~has_row, f"no row in {side.title}")
+        rows, side_rows = samples.bounds[:-1][has_row], side_rows[has_row]
+        self._joined = self.selection.joined(side.names)
+        for name, source in self._joined.items():
+            array, found = side.column(source, side_rows)
+            self._note_type(name, found)
+            if name not in self._schema:
+                if array.null_count < len(array):
+                    self._report_unknown("joined column", name, int(rows[0]))
+            elif _is_stored_alike(found, self._schema[name]):
+                self._put(name, rows, array)
+            else:
+                values = dict(zip(rows.tolist(), side.values(source, side_rows), strict=True))
+                self._put(name, *self._encoded(name, values, self._schema[name]))
+
+    def report_missing(self) -> None:
+        for name in self._schema:
+            if name in self.selection.lifts and name in self.columns:
+                is_null = self.columns[name].is_null().to_numpy(zero_copy_only=False)
+                self._report_lacking(is_null, f"no value for the column {name!r}")
+            elif name not in self._joined:
+                lacks = ~self.selection.complete(self.samples, [name])
+                self._report_lacking(lacks, f"no member for the column {name!r}")
+
+    def _report_lacking(self, lacks: Mask, what: str) -> None:
+        for sample in np.flatnonzero(lacks).tolist():
+            error = SampleError(
+                f"the sample has {what}",
+                "Pass missing='null' or missing='skip'",
+                key=self.samples.key(sample),
+            )
+            self.problems.setdefault(sample, error)
+
+    def _put(self, name: str, rows: Ints, array: pa.Array) -> None:
+        self.columns[name] = spread(array, self.samples.owner[rows], len(self.samples))
+
+    def _column(self, name: str, rows: Ints, type_: Type) -> tuple[Ints, pa.Array]:
         """The rows that could be read, and their values."""
-        is_referenced = self._selection.is_referenced(self._field(rows[0]))
-        rows = self._readable(rows, is_referenced)
-        codec, *others = self._codecs(name)
+        fields = self._fields(name, rows)
+        codec, *others = self._codecs(fields)
+        is_referenced = self.selection.is_referenced(self.field(rows[0]))
+        rows = self.readable(rows, is_referenced)
         if isinstance(type_, Media):
             return rows, self._media(rows, is_referenced)
-        fields = self._selection.fields_of(name)
-        gives_bytes = codec.is_opaque or any(map(self._selection.may_stay_bytes, fields))
+        gives_bytes = codec.is_opaque or any(map(self.selection.may_stay_bytes, fields))
         if gives_bytes and type_ in (BYTES, Undecoded(), Declared(pa.binary())):
-            return rows, self._gather(rows).cast(pa.binary())
+            return rows, self.contents(rows).cast(pa.binary())
         if codec.decode_column and not others and len(rows):
-            array = codec.decode_column(self._gather(rows), type_)
+            array = codec.decode_column(self.contents(rows), type_)
             if array is not None:
                 return rows, array
-        values = self._decode(name, rows)
+        return self._encoded(name, self._decoded_members(name, rows, bool(others)), type_)
+
+    def _lifted(self, name: str, rows: Ints, type_: Type) -> tuple[Ints, pa.Array]:
+        quick = self.quick_values(name)
+        if quick and quick.type == type_:
+            return quick.rows, quick.array
+        return self._encoded(name, self.values(name), type_)
+
+    def _gathered(self, name: str, rows: Ints, type_: Type) -> tuple[Ints, pa.Array]:
+        assert isinstance(type_, list)
+        samples, item = self.samples, type_[0]
+        codes = np.unique(samples.field[rows]).tolist()
+        if isinstance(item, Media) and self.selection.declared is None:
+            others = [c for c in codes if self.selection.codec(samples.fields[c]).type != item]
+            for row in rows[np.isin(samples.field[rows], others)].tolist():
+                cause = f"the member is no {item.kind}, as the others of the column {name!r} are"
+                self.report(SchemaError(cause, f"Narrow the pattern, {OR_SKIP}"), row)
+        rank = np.zeros(len(samples.fields), np.int64)
+        rank[sorted(codes, key=lambda code: _natural(samples.fields[code]))] = range(len(codes))
+        rows = rows[np.lexsort((rank[samples.field[rows]], samples.owner[rows]))]
+        rows, items = self._column(name, rows, item)
+        firsts = np.flatnonzero(self.opens_sample(rows))
+        offsets = pa.array(np.append(firsts, len(rows)), pa.int32())
+        return rows[firsts], pa.ListArray.from_arrays(offsets, items)
+
+    def _encoded(self, name: str, values: dict[int, Any], type_: Type) -> tuple[Ints, pa.Array]:
         found = type_of(list(values.values()))
         self._note_type(name, found)
         if accepts(type_, found):
@@ -148,98 +213,61 @@ class _Builder:
         values = {row: v for row, v in values.items() if self._fits(name, row, v, type_)}
         return np.array(list(values), np.int64), encode(list(values.values()), type_)
 
-    def survey(self, name: str, rows: Ints) -> None:
-        codec, *others = self._codecs(name)
-        if codec.type != NULL and (codec.is_opaque or not others):
-            self.found[name] = codec.type
+    def _survey(self, name: str, rows: Ints) -> None:
+        codecs = self._codecs(self._fields(name, rows))
+        opaque = [codec for codec in codecs if codec.is_opaque]
+        if opaque or (len(codecs) == 1 and codecs[0].type != NULL):
+            self._note_type(name, (opaque or codecs)[0].type)
         else:
-            self._note_type(name, type_of(list(self._decode(name, self._readable(rows)).values())))
+            values = self._decoded_members(name, self.readable(rows), len(codecs) > 1)
+            self._note_type(name, type_of(list(values.values())))
 
-    def report_unknown(self, what: str, name: str, row: int) -> None:
+    def _report_unknown(self, what: str, name: str, row: int) -> None:
         if name not in self.unknown:
             cause = f"the {what} {name!r} is not in the stream's features, so it has no place"
-            error = self._samples.blame(SchemaError(cause, INFER_ALL), row)
-            self.unknown[name] = int(self._samples.owner[row]), error
-
-    def report_missing(self, schema: Schema) -> None:
-        for name in schema:
-            for sample in np.flatnonzero(~self._selection.complete(self._samples, [name])).tolist():
-                error = SampleError(
-                    f"the sample has no member for the column {name!r}",
-                    "Pass missing='null' or missing='skip'",
-                    key=self._samples.key(sample),
-                )
-                self.problems.setdefault(sample, error)
-
-    def _report(self, error: WebDatasetError, row: int) -> None:
-        self.problems.setdefault(int(self._samples.owner[row]), self._samples.blame(error, row))
+            error = self.samples.blame(SchemaError(cause, INFER_ALL), row)
+            self.unknown[name] = int(self.samples.owner[row]), error
 
     def _note_type(self, name: str, type_: Type) -> None:
+        """`type_` is that of single members, also where the column gathers them."""
+        type_ = list_of(type_) if name in self.selection.patterns else type_
         self.found[name] = join(self.found.get(name, NULL), type_)
 
-    def _first_in_sample(self, rows: Ints) -> Any:
-        owners = self._samples.owner[rows]
-        return np.append(True, owners[1:] != owners[:-1])
+    def _fields(self, column: str, rows: Ints) -> list[str]:
+        if column not in self.selection.patterns:
+            return self.selection.fields_of(column)
+        return [self.samples.fields[code] for code in np.unique(self.samples.field[rows]).tolist()]
 
-    def _field(self, row: int) -> str:
-        return self._samples.fields[int(self._samples.field[row])]
-
-    def _codecs(self, column: str) -> list[Codec]:
-        codecs = map(self._selection.codec, self._selection.fields_of(column))
-        return list({id(codec): codec for codec in codecs}.values())
-
-    def _readable(self, rows: Ints, is_referenced: bool = False) -> Ints:
-        members, limit = self._samples.members, self._selection.size_limit
-        bad = members.kind[rows] != FILE
-        if not is_referenced:
-            bad |= members.size[rows] > limit
-        if self._chunk.problems:
-            bad |= np.isin(rows, list(self._chunk.problems))
-        for row in rows[bad].tolist():
-            self._report(self._chunk.problems.get(row) or _unreadable(members, row, limit), row)
-        return rows.compress(~bad)
-
-    def _gather(self, rows: Ints) -> pa.LargeBinaryArray:
-        return gather(self._chunk.data, self._chunk.at[rows], self._chunk.size[rows])
+    def _codecs(self, fields: list[str]) -> list[Codec]:
+        return list({id(codec): codec for codec in map(self.selection.codec, fields)}.values())
 
     def _media(self, rows: Ints, is_referenced: bool) -> pa.StructArray:
-        members = self._samples.members
+        members = self.samples.members
         if is_referenced:
             children = [pa.nulls(len(rows), pa.binary()), self._references(members[rows])]
         else:
-            children = [self._gather(rows).cast(pa.binary()), names_text(members.names.take(rows))]
+            children = [self.contents(rows).cast(pa.binary()), names_text(members.names.take(rows))]
         return pa.StructArray.from_arrays(children, fields=list(MEDIA_STORAGE))
 
-    def _decode(self, name: str, rows: Ints) -> dict[int, Any]:
-        chunk, values = self._chunk, {}
-        data, codes = chunk.data.data, self._samples.field[rows].tolist()
-        decoders = {c: self._selection.codec(self._samples.fields[c]).decode for c in set(codes)}
-        ranges = zip(chunk.at[rows].tolist(), chunk.size[rows].tolist(), strict=True)
-        for row, code, (at, size) in zip(rows.tolist(), codes, ranges, strict=True):
-            try:
-                values[row] = decoders[code](data[at : at + size])
-            except Exception as error:  # A user's decoder may raise anything.
-                remedy = f"Repair the member, pass decoders={{{self._field(row)!r}: 'bytes'}}"
-                cause = f"the member cannot be decoded: {type(error).__name__}: {str(error)[:200]}"
-                self._report(SampleError(cause, f"{remedy}, {OR_SKIP}"), row)
-                if self._selection.may_stay_bytes(self._field(row)):
-                    reason = f"member {self._samples.members.name(row)!r}: {cause}"
-                    self._note_type(name, Undecoded(reason=reason))
-        if len(self._codecs(name)) > 1:
-            return {row: unlabelled(value) for row, value in values.items()}
-        return values
+    def _decoded_members(self, name: str, rows: Ints, mixes_codecs: bool) -> dict[int, Any]:
+        values = self.decode(rows)
+        for row in rows[np.isin(rows, list(self.undecoded))].tolist():
+            if self.selection.may_stay_bytes(self.field(row)):
+                reason = f"member {self.samples.members.name(row)!r}: {self.undecoded[row]}"
+                self._note_type(name, Undecoded(reason=reason))
+        return {row: unlabelled(v) for row, v in values.items()} if mixes_codecs else values
 
     def _report_unknown_keys(
         self, name: str, values: dict[int, Any], type_: Type, found: Any
     ) -> None:
-        if self._selection.declared is not None:
+        if self.selection.declared is not None:
             return  # The user's `features` select keys, so none is unknown to them.
         pending = set(unknown_keys(type_, found, name))
         for row, value in values.items():
             if not pending:
                 return
             for path in unknown_keys(type_, value, name):
-                self.report_unknown("key", path, row)
+                self._report_unknown("key", path, row)
                 pending.discard(path)
 
     def _fits(self, name: str, row: int, value: Any, type_: Type) -> bool:
@@ -248,29 +276,29 @@ class _Builder:
             try:
                 encode([value], type_)
             except MISFITS:
-                remedy = f"Pass decoders={{{self._field(row)!r}: 'bytes'}} and decode it yourself"
+                remedy = f"Pass decoders={{{self.field(row)!r}: 'bytes'}} and decode it yourself"
+                if name in self._joined:
+                    remedy = "Give the column one type in all side files"
             else:
                 self._report_unknown_keys(name, {row: value}, type_, value)
                 return True
-        if self._selection.declared is not None:
+        if self.selection.declared is not None:
             remedy = "Give the column a wider type in `features`"
         cause = (
             f"the value {value!r:.80} of type {describe(type_of([value])):.200} does not fit "
             f"the column {name!r} of type {describe(type_):.200}"
         )
-        self._report(SchemaError(cause, f"{remedy}; {OR_SKIP}"), row)
+        self.report(SchemaError(cause, f"{remedy}; {OR_SKIP}"), row)
         return False
 
 
-def _unreadable(members: Members, row: int, limit: int) -> SampleError:
-    if members.kind[row] == SPARSE:
-        return SampleError("sparse members are not read", f"Write the tar without -S, {OR_SKIP}")
-    if members.kind[row] != FILE:
-        target = name_text(members.links.get(int(members.start[row]), b""))
-        cause = f"the link {f'to {target!r} ' if target else ''}leads to no file in this shard"
-        return SampleError(cause, f"Write the tar with --dereference, {OR_SKIP}")
-    cause = f"the member has {members.size[row]} bytes, more than max_member_size={limit}"
-    remedy = "Pass media='reference' if it is an image, a sound or a video"
-    if members.size[row] <= LARGEST_MEMBER:
-        remedy = "Raise max_member_size, pass media='reference' if it is media"
-    return SampleError(cause, f"{remedy}, {OR_SKIP}")
+def _is_stored_alike(found: Type, fixed: Type) -> bool:
+    is_class = isinstance(fixed, Declared) and bool(fixed.class_names)
+    return not is_class and arrow_type(found) == arrow_type(fixed)
+
+
+@lru_cache(REMEMBERED_FIELDS)
+def _natural(field: str) -> tuple[list[Any], str]:
+    """A key that sorts runs of digits as numbers: 2 before 10."""
+    runs = enumerate(re.split("([0-9]+)", field))
+    return [(len(run.lstrip("0")), run.lstrip("0")) if n % 2 else run for n, run in runs], field

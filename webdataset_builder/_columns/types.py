@@ -82,6 +82,11 @@ MEDIA_STORAGE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
 _WIDER = {(INT, LONG): LONG, (INT, FLOAT): FLOAT, (STRING, LABEL): LABEL}
 # Among labels, JSON stands only for integers beyond 64 bits.
 _WIDER |= {(number, LABEL): LABEL for number in (INT, LONG, JSON)}
+# Only side tables have these, and they keep them as long as all their files agree.
+_NARROW = dict.fromkeys((pa.float16(), pa.float32()), FLOAT)
+_NARROW |= {
+    pa.type_for_alias(f"{sign}int{bits}"): INT for sign in ("", "u") for bits in (8, 16, 32)
+}
 _SCALARS = {bool: BOOL, float: FLOAT, bytes: BYTES}
 
 
@@ -128,7 +133,7 @@ def join(first: Type, second: Type) -> Type:
         if isinstance(parsed, Parsed) and (other == STRING or arrow_type(other) == parsed.arrow):
             return parsed
     if isinstance(first, list) and isinstance(second, list):
-        return _list_of(join(first[0], second[0]))
+        return list_of(join(first[0], second[0]))
     if isinstance(first, dict) and isinstance(second, dict):
         joined = join_schemas(first, second)
         are_data = _keys_are_data(len(joined), max(len(first), len(second)))
@@ -136,12 +141,19 @@ def join(first: Type, second: Type) -> Type:
     if isinstance(first, Array) and isinstance(second, Array):
         return _join_arrays(first, second)
     if isinstance(first, Leaf) and isinstance(second, Leaf):
+        if first.arrow in _NARROW or second.arrow in _NARROW:
+            return join(_NARROW.get(first.arrow, first), _NARROW.get(second.arrow, second))
         return _WIDER.get((first, second)) or _WIDER.get((second, first), JSON)
     return JSON
 
 
 def join_schemas(first: Schema, second: Schema) -> Schema:
     return first | {name: join(first.get(name, NULL), type_) for name, type_ in second.items()}
+
+
+def list_of(item: Type) -> Type:
+    """`datasets` judges by one item whether a list of lists needs decoding, and can miss JSON."""
+    return [JSON if isinstance(item, list) and _holds_json(item) else item]
 
 
 def type_of(values: list[Any], depth: int = 0) -> Type:
@@ -227,11 +239,6 @@ def _join_all(types: Iterable[Type]) -> Type:
     return joined
 
 
-def _list_of(item: Type) -> Type:
-    """`datasets` judges by one item whether a list of lists needs decoding, and can miss JSON."""
-    return [JSON if isinstance(item, list) and _holds_json(item) else item]
-
-
 def _object_of(items: Schema) -> Type:
     return JSON if _leaf_count(items) > MOST_KEYS else items
 
@@ -261,7 +268,7 @@ def _type_of_class(cls: type, values: list[Any], depth: int) -> Type:
             return JSON
         return _object_of({key: type_of([v.get(key) for v in values], depth + 1) for key in keys})
     if cls is list:
-        return _list_of(type_of(list(chain.from_iterable(values)), depth + 1))
+        return list_of(type_of(list(chain.from_iterable(values)), depth + 1))
     if cls in (int, Digits):
         least, most = min(values), max(values)
         if least < -(2**63) or most >= 2**63:

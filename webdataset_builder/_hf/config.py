@@ -13,6 +13,8 @@ from .._storage.retries import Patience
 FORMAT_OPTIONS = ("key_rule", "case_sensitive", "decoders")
 # What changes the content of a cache.
 CACHE_OPTIONS = (*FORMAT_OPTIONS, "columns", "missing", "on_error", "media")
+# These change it too, but enter its name only where they are set.
+SUBSET_OPTIONS = ("filters", "join", "join_on")
 
 
 @dataclass(eq=False)

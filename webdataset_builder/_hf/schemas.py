@@ -61,7 +61,7 @@ def with_array_marks(features: datasets.Features, selection: Selection) -> datas
     for name in selection.alternatives or ():
         depth = selection.codec(selection.fields_of(name)[0]).arrays_from
         if depth is not None:
-            _mark_arrays(marked[name], depth)
+            _mark_arrays(marked[name], depth + (name in selection.patterns))
     return marked
 
 
@@ -71,7 +71,7 @@ def seeded(schema: Schema, card: datasets.Features | None, selection: Selection)
     options = selection.options
     for name, feature in (card or {}).items():
         is_selected = selection.alternatives is None or name in selection.alternatives
-        if name in (KEY, URL) or not is_selected:
+        if name in (KEY, URL) or not is_selected or selection.is_derived(name):
             continue
         if name not in schema and (options.key_rule, options.case_sensitive) != ("first_dot", True):
             continue  # The card may name its fields by other rules.

@@ -16,18 +16,27 @@ from .._columns.selection import Selection
 from .._columns.types import Schema, join_schemas
 from .._errors import WebDatasetError, public_url
 from .._options import OPTION_NAMES, Options
-from .._reader.inference import Widening, has_drifted, infer_schema
-from .._reader.reader import Reader
+from .._reader.inference import Widening, has_drifted
+from .._reader.reader import Reader, prepared
+from .._reader.survey import survey
 from .._shards import references
 from .._shards.finding import shards_among
 from .._shards.shard import Shard
-from .._shards.sidecars import shards_of_splits
-from .._storage.storage import is_local
+from .._shards.sidecars import shards_of_splits, with_sides
+from .._shards.sides import side_stamps, sides_of_splits
+from .._storage.storage import Storage, is_local
 from .._stream.counts import known_count
 from .._stream.stream import Stream
 from . import host, seam
 from .cached import require_embedding
-from .config import CACHE_OPTIONS, FORMAT_OPTIONS, WebDatasetConfig, access_with, options_of
+from .config import (
+    CACHE_OPTIONS,
+    FORMAT_OPTIONS,
+    SUBSET_OPTIONS,
+    WebDatasetConfig,
+    access_with,
+    options_of,
+)
 from .downloads import local_copies
 from .features import Origin, adopt
 from .resume import saved_workers
@@ -55,7 +64,10 @@ class WebDataset(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
         # Taken now, because the parent replaces `info` with that of an existing cache.
         self._declared = kwargs.get("features")
         self._card = copy.deepcopy(kwargs.get("info")) or datasets.DatasetInfo()
-        super().__init__(*args, **kwargs)
+        # Once, and before the parent keeps its arguments: a filter may hold millions of keys.
+        subset = {name: kwargs[name] for name in SUBSET_OPTIONS if kwargs.get(name) is not None}
+        options = prepared(Options(**subset))
+        super().__init__(*args, **kwargs | {name: getattr(options, name) for name in subset})
         self._options = options_of(self.config)
         Selection(self._options)  # Checks `columns` and `decoders` before any shard is opened.
         if self._options.media == "reference":
@@ -85,8 +97,17 @@ class WebDataset(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
         # Under "skip", the limit decides which samples the cache holds.
         names = (*CACHE_OPTIONS, "max_member_size") if config.on_error == "skip" else CACHE_OPTIONS
         content = [getattr(config, name) for name in names], list(config.columns or ())
+        if config.filters or config.join:
+            content += self._subset_identity(config)  # type: ignore[assignment]
         self.hash: str = host.Hasher.hash([CACHE_FORMAT, self.hash, config.data_files, content])
         return config, config_id
+
+    def _subset_identity(self, config: WebDatasetConfig) -> tuple[object, ...]:
+        stamps = None
+        if config.join:
+            storage = Storage(access_with(self.token, self.storage_options))
+            stamps = side_stamps(storage, _shard_urls(config, storage), config.join)
+        return config.filters and config.filters.digest, config.join_on, repr(stamps)
 
     def _info(self) -> datasets.DatasetInfo:
         return datasets.DatasetInfo()
@@ -114,20 +135,32 @@ class WebDataset(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
         config = dl_manager.download_config
         self._connect(config.token, config.storage_options)
         reader, options = self._reader, self._options
-        files = {
-            s: shards_among(urls, reader.storage) for s, urls in self.config.data_files.items()
-        }
+        files = _shard_urls(self.config, reader.storage)
+        # Side files go by the shards' names, which a download changes.
+        sides = sides_of_splits(reader.storage, files, options.join)
         if not dl_manager.is_streaming and options.media == "embed":
-            files = {s: local_copies(urls, reader.storage, dl_manager) for s, urls in files.items()}
-        splits = shards_of_splits(reader.storage, files, options.index_files)
+            files = self._downloaded(files, dl_manager)
+        splits = with_sides(shards_of_splits(reader.storage, files, options.index_files), sides)
         if options.media == "reference":
             splits = {s: [replace(x, keeps_index=True) for x in xs] for s, xs in splits.items()}
-        if reader.selection.declared is None:
-            inferred = infer_schema(reader, list(splits.values()))
-            self._use(seeded(inferred, self._card.features, reader.selection))
-        else:
-            self._use(reader.selection.declared)
+        self._reader, schema = survey(reader, list(splits.values()))
+        selection = self._reader.selection
+        is_inferred = selection.declared is None
+        self._use(seeded(schema, self._card.features, selection) if is_inferred else schema)
         return [datasets.SplitGenerator(s, {"shards": shards}) for s, shards in splits.items()]
+
+    def _downloaded(self, files: dict[str, list[str]], dl_manager: Any) -> dict[str, list[str]]:
+        """Under a filter, a shard with an index stays where it is: only what passes is fetched."""
+        storage, options = self._reader.storage, self._options
+        indexed = shards_of_splits(storage, files, options.index_files) if options.filters else {}
+        stay = {shard.url for shards in indexed.values() for shard in shards if shard.sidecar}
+        # A cache holds its shards' URLs, and must hold no signature.
+        stay = {url for url in stay if url == public_url(url)}
+        copies: dict[str, str] = {}
+        for urls in files.values():
+            due = [url for url in urls if url not in stay]
+            copies.update(zip(due, local_copies(due, storage, dl_manager), strict=True))
+        return {split: [copies.get(url, url) for url in urls] for split, urls in files.items()}
 
     def _use(self, schema: Schema) -> None:
         is_parquet = self._file_format == "parquet" and not self._declared
@@ -153,7 +186,7 @@ class WebDataset(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
         # On a copy: a stream's features need not be those of a cache that this builder has made.
         builder = copy.copy(self)
         builder.info = self.info.copy()
-        builder.info.splits = copy.deepcopy(self._card.splits)
+        builder.info.splits = None if self._reader.judge else copy.deepcopy(self._card.splits)
         return super(WebDataset, builder).as_streaming_dataset(*args, **kwargs)
 
     def _get_examples_iterable_for_split(self, split_generator: Any) -> ShardsIterable:
@@ -242,3 +275,7 @@ class WebDataset(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
             if isinstance(error.__cause__, WebDatasetError):
                 raise error.__cause__ from None
             raise
+
+
+def _shard_urls(config: WebDatasetConfig, storage: Storage) -> dict[str, list[str]]:
+    return {split: shards_among(urls, storage) for split, urls in (config.data_files or {}).items()}

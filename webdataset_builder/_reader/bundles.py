@@ -9,14 +9,14 @@ from itertools import takewhile
 
 import numpy as np
 
-from .._columns.table import Chunk
+from .._columns.chunk import Chunk
 from .._errors import WebDatasetError
 from .._options import Options
 from .._shards.shard import Position, stamp_of
 from .._storage.source import Source
 from .._tar.buffers import Ints
 from .._tar.members import BLOCK
-from .._tar.samples import group, regroup
+from .._tar.samples import group_by, regroup
 from .._tar.scanner import Scanner
 from .part import E, Part
 
@@ -79,7 +79,7 @@ def _bundle(sources: list[Source], options: Options) -> Bundle | None:
     is_each_whole = (members.end < starts[home]).all() and np.isin(starts[:-1], members.start).all()
     if scanner.damage or scanner.odd_gaps or members.links or not is_each_whole:
         return None
-    samples, left_out = group(members, options.key_rule, options.case_sensitive)
+    samples, left_out = group_by(members, options)
     first_rows = samples.members.start.searchsorted(starts)
     firsts = samples.bounds.searchsorted(first_rows)
     is_each_apart = (samples.bounds[firsts] == first_rows).all()

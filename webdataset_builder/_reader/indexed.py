@@ -1,14 +1,14 @@
 """Reads the samples of an index, fetching only the ranges that hold what is selected."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 
 import numpy as np
 
+from .._columns.chunk import Chunk
 from .._columns.selection import Selection
-from .._columns.table import Chunk
 from .._shards.index import Index, stale
 from .._shards.index_checks import IndexMismatch, check_listed, grouped, headers_in, with_names
 from .._shards.shard import Position
@@ -32,6 +32,8 @@ class IndexedReader:
     grid: Grid
     report: Report
     read_ahead: int
+    kept: Callable[[Index], Samples] | None = None
+    """The samples that count, where the selection alone cannot tell."""
     _reported: list[int] = field(default_factory=list)
 
     def parts(self, source: Source, index: Index, wanted: range) -> Generator[Part, None, None]:
@@ -46,7 +48,7 @@ class IndexedReader:
                 return
             except IndexMismatch:
                 fresh = index.stored.correction(source)
-            before, now = index.kept(self.selection), fresh.kept(self.selection)
+            before, now = self._kept(index), self._kept(fresh)
             given = slice(min(wanted.start, len(now)), min(reached, len(now)))
             if given.start < given.stop and not np.array_equal(
                 before[given].members.offset, now[given].members.offset
@@ -55,10 +57,29 @@ class IndexedReader:
             index.corrected = fresh
         yield from self._parts(source, index.corrected or index, range(reached, wanted.stop))
 
+    def with_bytes(self, source: Source, index: Index, parts: list[Part]) -> Iterator[Part]:
+        """Parts that another selection has read, with the bytes that this one needs."""
+        index = index.corrected or index
+        plan = [data_ranges(index, part.chunk.samples, self.selection, source) for part in parts]
+        pairs = [pair for ranges in plan for pair in ranges.pairs()]
+        with closing(source.read_ranges(pairs, self.read_ahead)) as fetched:
+            for part, ranges in zip(parts, plan, strict=True):
+                try:
+                    chunk = self._chunk(source, index, part.chunk.samples, ranges, fetched, False)
+                except IndexMismatch:
+                    assert index.stored
+                    raise index.stored.correction(source).damage or stale(
+                        index.stored.url
+                    ) from None
+                yield replace(part, chunk=chunk, is_seekable=False)
+
+    def _kept(self, index: Index) -> Samples:
+        return self.kept(index) if self.kept else index.kept(self.selection)
+
     def _parts(self, source: Source, index: Index, wanted: range) -> Generator[Part, None, None]:
         if index.stored and not _can_check_in_parts(source, index):
             raise IndexMismatch
-        samples = index.kept(self.selection)
+        samples = self._kept(index)
         first, stop = min(wanted.start, len(samples)), min(wanted.stop, len(samples))
         runs = runs_of(self.grid.numbers(index.offsets(samples)[first:stop]))
         cuts = [slice(first + start, first + end) for start, end in runs or [(0, 0)]]

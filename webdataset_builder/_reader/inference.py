@@ -2,14 +2,14 @@
 
 import sys
 import warnings
-from collections.abc import Collection, Generator, Sequence
+from collections.abc import Callable, Collection, Generator, Sequence
 from contextlib import closing
 from dataclasses import replace
 
 import pyarrow as pa
 
 from .._columns.table import Conversion
-from .._columns.types import BYTES, Array, Media, Schema, Undecoded, arrow_type, join_schemas
+from .._columns.types import BYTES, Array, Media, Schema, Type, Undecoded, arrow_type, join_schemas
 from .._errors import SchemaError, WebDatasetError
 from .._options import DefaultCount
 from .._order.plan import Span
@@ -31,13 +31,17 @@ def whole(shards: Sequence[Shard]) -> list[Span]:
     return [Span(number) for number in range(len(shards))]
 
 
-def infer_schema(reader: Reader, splits: Sequence[Sequence[Shard]]) -> Schema:
+def infer_schema(
+    reader: Reader,
+    splits: Sequence[Sequence[Shard]],
+    visit: Callable[[Part], None] = lambda _: None,
+) -> Schema:
     """Bad samples and damage are passed over here: they are reported when the data is read."""
     schema: Schema = {}
     fields: dict[str, None] = {}
     for shards in filter(None, splits):
         grouping = GroupingCheck(reader.selection)
-        schema = _infer_split(reader, shards, schema, grouping)
+        schema = _infer_split(reader, shards, schema, grouping, visit)
         fields |= grouping.fields
     selection = reader.selection
     if selection.alternatives is None:
@@ -45,10 +49,7 @@ def infer_schema(reader: Reader, splits: Sequence[Sequence[Shard]]) -> Schema:
     if unseen := [name for name in selection.alternatives if name not in schema]:
         message = f"None of the first samples has a member for {unseen}. {fields_text(fields)}"
         warnings.warn(message, stacklevel=2)
-    return {
-        name: schema.get(name, selection.codec(fields[0]).type)
-        for name, fields in selection.alternatives.items()
-    }
+    return {name: selection.suffix_type(name) for name in selection.entries or ()} | schema
 
 
 def fields_text(fields: Collection[str]) -> str:
@@ -57,15 +58,20 @@ def fields_text(fields: Collection[str]) -> str:
 
 
 def _infer_split(
-    reader: Reader, shards: Sequence[Shard], schema: Schema, grouping: GroupingCheck
+    reader: Reader,
+    shards: Sequence[Shard],
+    schema: Schema,
+    grouping: GroupingCheck,
+    visit: Callable[[Part], None],
 ) -> Schema:
     def open_types() -> Schema:
         """Columns that are not in the schema are typed without being copied into a table."""
-        return {n: t for n, t in schema.items() if not isinstance(t, Media | Array) and t != BYTES}
+        gathered = reader.selection.patterns
+        return {name: t for name, t in schema.items() if _is_open(t, name in gathered)}
 
     reader = reader.typing()
     report = _FirstDamage(reader)
-    parts = _first_parts(reader, shards, report)
+    parts = _first_parts(reader, shards, report, visit)
     with closing(reader.conversions(parts, open_types, type_unknown=True)) as conversions:
         for part, conversion in conversions:
             schema = _widened(schema, part, conversion)
@@ -78,8 +84,13 @@ def _infer_split(
     return schema
 
 
+def _is_open(type_: Type, is_gathered: bool) -> bool:
+    type_ = type_[0] if is_gathered and isinstance(type_, list) else type_
+    return not isinstance(type_, Media | Array) and type_ != BYTES
+
+
 def _first_parts(
-    reader: Reader, shards: Sequence[Shard], report: Report
+    reader: Reader, shards: Sequence[Shard], report: Report, visit: Callable[[Part], None]
 ) -> Generator[Part, None, None]:
     limit = reader.options.infer_samples
     most_samples = sys.maxsize if limit == "all" else limit
@@ -91,6 +102,7 @@ def _first_parts(
             ends = size + (chunk.size + BLOCK).cumsum()[chunk.samples.bounds[1:] - 1]
             by_size = max(int(ends.searchsorted(most_bytes)) + 1, FEWEST_SAMPLES - count)
             room = min(by_size, most_samples - count)
+            visit(part)
             yield part.cut(0, min(room, len(ends)))
             if room <= len(ends):
                 return

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .._columns.chunk import Chunk
 from .._columns.selection import Selection
-from .._columns.table import Chunk
 from .._errors import OR_SKIP, SampleError, ShardError, WebDatasetError
 from .._options import LARGEST_MEMBER
 from .._storage.compression import STEP, compression_of, decompress

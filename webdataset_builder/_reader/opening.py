@@ -7,7 +7,8 @@ from pathlib import Path
 from .._options import Options
 from .._shards.finding import shards_among
 from .._shards.shard import Shard
-from .._shards.sidecars import shards_of_splits
+from .._shards.sidecars import shards_of_splits, with_sides
+from .._shards.sides import sides_of_splits
 from .._storage.access import Access
 from .reader import Reader
 
@@ -22,7 +23,8 @@ def open_splits(
 ) -> tuple[Reader, dict[str, list[Shard]]]:
     reader = open_reader(options, access)
     urls = {split: shards_among(listed, reader.storage) for split, listed in files.items()}
-    return reader, shards_of_splits(reader.storage, urls, options.index_files)
+    sides = sides_of_splits(reader.storage, urls, reader.options.join)
+    return reader, with_sides(shards_of_splits(reader.storage, urls, options.index_files), sides)
 
 
 def _datasets_cache() -> Path:

@@ -1,13 +1,14 @@
 """A part: consecutive samples of a shard with their bytes, which is what is read at a time."""
 
 import zlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from .._columns.table import Chunk
+from .._columns.chunk import Chunk
+from .._columns.side import Side
 from .._errors import WebDatasetError
 from .._shards.shard import Position, stamp_of
 from .._storage.source import Source
@@ -31,6 +32,9 @@ class Part:
     """False under an index without names, where the next part's first key is not known yet."""
     span: int = 0
     """Which of the pass's spans it belongs to."""
+    side: Side | None = None
+    problems: dict[int, WebDatasetError] = field(default_factory=dict)
+    """Why a filter could not judge some samples, by their numbers in the shard."""
 
     def __len__(self) -> int:
         return len(self.chunk.samples)

@@ -3,38 +3,57 @@
 from collections.abc import Callable, Collection, Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import takewhile
+from typing import Any
 
 import pyarrow as pa
 
+from .._columns.paths import starts_of
 from .._columns.selection import Selection
+from .._columns.side import Side
 from .._columns.table import Conversion, convert
-from .._columns.types import Schema
+from .._columns.types import Schema, join_schemas
 from .._errors import public_url
+from .._filters.filter import Filter
 from .._options import Options
 from .._order.plan import Span
+from .._shards.index import Index
 from .._shards.indexes import Indexes
 from .._shards.references import references_to
 from .._shards.shard import Position, Shard
+from .._shards.sides import side_stamp, with_tables_prepared
 from .._storage.access import Access
 from .._storage.cache_folder import CacheFolder
 from .._storage.source import Source
 from .._storage.storage import CurrentSources, Storage
 from .._tar.keys import KEY
+from .._tar.samples import Samples
 from .._threads import PARALLEL_REQUESTS, ordered_map, thread_count
 from .batch import Batch, settle
 from .bundles import Bundle, read_bundle
 from .inflate import bounded_parts
+from .judge import Judge
 from .lookahead import Lookahead
 from .part import Grid, Part
 from .report import Report
 from .shard_reader import ShardReader
+from .side_files import SideFiles
+from .subset import Subset
 
 START = Position()
 MOST_OPENED_AHEAD = 4
 # Each holds a part or two, and more would only queue for the GIL.
 MOST_THREADS = 2
+
+
+def prepared(options: Options) -> Options:
+    """With `filters` and `join` checked, in forms that are cheap to copy and to use again."""
+    filters = options.filters
+    if not (filters is None or isinstance(filters, Filter)):
+        filters = Filter(filters)
+    join = with_tables_prepared(options.join, options.join_on)
+    return replace(options, filters=filters, join=join)
 
 
 @dataclass(frozen=True)
@@ -43,6 +62,7 @@ class Reader:
     selection: Selection
     storage: Storage
     indexes: Indexes
+    side_files: SideFiles
     peers: int = 1
     """The readers, this one included, that divide the memory and the threads among them."""
     has_threads: bool = True
@@ -53,29 +73,107 @@ class Reader:
     def of(
         options: Options, access: Access, cache_dir: str, declared: Schema | None = None
     ) -> "Reader":
+        options = prepared(options)
         storage = Storage(replace(access, shard_cache=CacheFolder.of(options)), options.mmap)
         indexes = Indexes(storage, options, cache_dir)
-        return Reader(options, Selection(options, declared), storage, indexes)
+        selection = Selection(options, declared)
+        return Reader(options, selection, storage, indexes, SideFiles(storage, options))
 
     def divided(self, count: int) -> "Reader":
         return replace(self, peers=self.peers * count)
 
+    def selecting(self, **changes: Any) -> "Reader":
+        return replace(self, selection=replace(self.selection, **changes))
+
     def typing(self) -> "Reader":
-        """A reader for inference."""
-        selection = Selection(self.options, self.selection.declared, only_types=True)
-        return replace(self, selection=selection, stops_early=self.options.infer_samples != "all")
+        """A reader for inference. It reads all samples, also those that a filter leaves out."""
+        tested = self.judge and self.judge.tested
+        reader = self.selecting(required=(), only_types=True, tested=tested)
+        return replace(reader, stops_early=self.options.infer_samples != "all")
 
     def requiring(self, schema: Schema) -> "Reader":
         """A reader that applies `missing="skip"` to these columns."""
-        if self.options.missing != "skip":
-            return self
-        selection = Selection(self.options, self.selection.declared, list(schema))
-        return replace(self, selection=selection)
+        return self.selecting(required=list(schema)) if self.options.missing == "skip" else self
 
     def narrowed(self, columns: Collection[str]) -> "Reader":
         """A reader that fetches and decodes only these of its columns."""
-        fields = {name: ";".join(self.selection.fields_of(name)) for name in columns}
-        return replace(self, selection=Selection(replace(self.options, columns=fields or [KEY])))
+        selection = self.selection
+        entries = selection.entries or {}
+        fields = [c for c in columns if c not in (selection.side_names or ()) and not entries]
+        chosen = {column: entries.get(column, column) for column in columns}
+        return self.selecting(chosen=chosen, seen={*(selection.seen or ()), *fields})
+
+    # Subsets and side data
+
+    @cached_property
+    def judge(self) -> Judge | None:
+        return Judge.of(self.selection)
+
+    @property
+    def has_open_names(self) -> bool:
+        """Whether the options hold names that only the first samples can explain, or refute."""
+        selection, options = self.selection, self.options
+        return bool(selection.lifts or selection.patterns or options.filters or options.join)
+
+    @property
+    def drops_samples(self) -> bool:
+        """If so, a count file does not tell how many samples count."""
+        return bool(self.selection.required or self.judge)
+
+    def kept(self, shard: Shard, index: Index, source: Source | None = None) -> Samples:
+        """The samples of a shard that count. Spans and positions number these alone."""
+        subset = self._subset(shard, source or self.storage.source(shard.url))
+        return subset.kept(index) if subset else index.kept(self.selection)
+
+    def side_names(self, shard: Shard) -> list[str]:
+        return self.side_files.names(shard.side, self._side_tar) if shard.side else []
+
+    def side_digest(self, shard: Shard) -> str | None:
+        side = self._side(shard, self._side_columns)
+        return side.digest(self._side_columns) if side else None
+
+    @cached_property
+    def _side_columns(self) -> set[str] | None:
+        """Those that rows and filters need. None stands for all."""
+        if self.selection.joins_all:
+            return None
+        tested = [*self.judge.joined.values()] if self.judge else []
+        named = self.options.filters.names if self.options.filters else []
+        return starts_of([*self.selection.picked.values(), *tested, *named])
+
+    def _side(self, shard: Shard, columns: set[str] | None) -> Side | None:
+        return self.side_files.get(shard.side, columns, self._side_tar) if shard.side else None
+
+    def _side_tar(self, url: str) -> tuple[pa.Table, Schema]:
+        """A side tar is read as a shard is, and converted twice: for its types, and under them."""
+        options = replace(self.options, columns=None, missing="null", media="embed")
+        options = replace(options, filters=None, join=None, join_on=None)
+        indexes = self.indexes.under(options)
+        reader = Reader(options, Selection(options), self.storage, indexes, self.side_files)
+        with closing(Report(options)) as report:
+            parts = list(reader.parts([Shard(url)], [Span(0)], report))
+            schema: Schema = {}
+            for part in parts:
+                schema = join_schemas(schema, reader.convert(part, {}, type_unknown=True).found)
+            batches = (settle(part, reader.convert(part, schema), report) for part in parts)
+            tables = [batch.table for of_part in batches for batch in of_part]
+        if not tables:
+            return pa.table({KEY: pa.array([], pa.string())}), {}
+        return pa.concat_tables(tables), schema
+
+    def _subset(self, shard: Shard, source: Source) -> Subset | None:
+        if not self.judge or self.selection.only_types:
+            return None
+        return Subset(
+            self.judge,
+            source,
+            self.indexes,
+            self._grid(source),
+            lambda names: self._side(shard, starts_of(names)),
+            lambda: shard.side and side_stamp(self.storage, shard.side),
+        )
+
+    # Rows
 
     def batches(
         self,
@@ -117,7 +215,16 @@ class Reader:
                 # Enough to keep the link busy while a part is parsed and its rows are handed out.
                 read_ahead = grid.size * (2 if ahead > 1 else 1)
                 yield from ShardReader(
-                    shard, source, self.indexes, self.selection, grid, read_ahead, lookahead, report
+                    shard,
+                    source,
+                    self.indexes,
+                    self.selection,
+                    grid,
+                    read_ahead,
+                    lookahead,
+                    report,
+                    self._side(shard, self._side_columns),
+                    self._subset(shard, source),
                 ).parts(spans[number], start)
                 start = Position(number + 1)
 
@@ -147,7 +254,13 @@ class Reader:
         if self.options.media == "reference":
             urls = list(map(public_url, urls))  # Such a table is stored, and no signature may be.
         column, references = pa.array(urls).take(shards), partial(references_to, part.source)
-        return convert(part.chunk, column, schema, self.selection, references, type_unknown)
+        conversion = convert(
+            part.chunk, column, schema, self.selection, references, part.side, type_unknown
+        )
+        for number, error in part.problems.items():
+            if 0 <= number - part.first < len(part):
+                conversion.problems.setdefault(number - part.first, error)
+        return conversion
 
     @property
     def threads(self) -> int:
@@ -177,7 +290,7 @@ class Reader:
         most = self.options._sizes.bundle
         if start.span % most or start.sample is not None:
             return None
-        if self.selection.required or self.options.media == "reference":
+        if self.drops_samples or self.options.join or self.options.media == "reference":
             return None
 
         def is_plain(span: Span) -> bool:

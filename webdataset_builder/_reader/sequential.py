@@ -4,15 +4,15 @@ from collections.abc import Generator
 
 import numpy as np
 
+from .._columns.chunk import Chunk
 from .._columns.selection import Selection
-from .._columns.table import Chunk
 from .._errors import DamagedShardError, damaged
 from .._shards.tar_stream import TarBuffer, TarStream
 from .._storage.source import Source
 from .._tar.buffers import Ints
 from .._tar.links import is_link
 from .._tar.members import NO_MEMBERS, Members
-from .._tar.samples import MAX_FIELDS, Samples, group
+from .._tar.samples import Samples, group_by, most_fields
 from .._tar.scanner import Scanner
 from .part import Grid, Part, position_of, runs_of
 from .report import Report
@@ -58,6 +58,7 @@ def sequential_parts(
 ) -> Generator[Part, None, None]:
     """`first` numbers the sample at the stream's position. Damage is raised after whole samples."""
     options = selection.options
+    most_members = 2 * most_fields(options)
     buffer, scanner, recent = TarBuffer(stream), Scanner(stream.position), RecentKeys()
     members = NO_MEMBERS
     at: Ints = np.empty(0, np.int64)
@@ -73,14 +74,14 @@ def sequential_parts(
 
         seen = Members.join([members, fresh])
         at = np.append(at, fresh.offset - buffer.base)
-        samples, left_out = group(seen, options.key_rule, options.case_sensitive)
+        samples, left_out = group_by(seen, options)
         members, at = samples.members, at[seen.offset.searchsorted(samples.members.offset)]
         needed = selection.needs_bytes(samples)
         if is_link(members)[needed].any():
             raise NeedsRandomAccess
         report.left_out(source.url, left_out)
-        if len(samples) and len(members) - samples.bounds[-2] > 2 * MAX_FIELDS:
-            cause = f"one sample has more than {2 * MAX_FIELDS} members"
+        if len(samples) and len(members) - samples.bounds[-2] > most_members:
+            cause = f"one sample has more than {most_members} members"
             scanner.damage = samples.blame(damaged(cause), len(members) - 1)
 
         numbers = grid.numbers(members.offset[samples.bounds[:-1]])

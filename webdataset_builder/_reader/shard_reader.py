@@ -1,11 +1,13 @@
 """Chooses how to read a shard, and gives exactly the samples of one span of it."""
 
 import sys
-from collections.abc import Generator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 
 from .._columns.selection import Selection
+from .._columns.side import Side
 from .._errors import DamagedShardError, ShardError, naming
 from .._order.plan import Span
 from .._shards.copies import plain_copy
@@ -21,6 +23,7 @@ from .lookahead import Lookahead
 from .part import Grid, Part
 from .report import Report
 from .sequential import NeedsRandomAccess, sequential_parts
+from .subset import Subset
 
 
 @dataclass
@@ -33,6 +36,8 @@ class ShardReader:
     read_ahead: int
     lookahead: Lookahead
     report: Report
+    side: Side | None
+    subset: Subset | None
 
     def parts(self, span: Span, start: Position) -> Generator[Part, None, None]:
         """From `start` on, held to the shard's count. Damage goes to the report."""
@@ -42,7 +47,7 @@ class ShardReader:
         try:
             with naming(self.shard.url), closing(self._exact_parts(span, start)) as parts:
                 for part in parts:
-                    part.span, part.source = start.span, self.source
+                    part.span, part.source, part.side = start.span, self.source, self.side
                     yield from bounded_parts(part, self.selection)
                     if part.following:
                         self.lookahead.scan_next()
@@ -94,7 +99,10 @@ class ShardReader:
 
     def _indexed(self, source: Source, index: Index, stop: int) -> Generator[Part, None, None]:
         reader = IndexedReader(self.selection, self.grid, self.report, self.read_ahead)
-        return reader.parts(source, index, range(self._reached, stop))
+        if self.side:
+            self.side.require_match(index.samples)
+        read = partial(self.subset.indexed_parts, reader) if self.subset else reader.parts
+        return read(source, index, range(self._reached, stop))
 
     def _from_copy(self, copy: Source, index: Index, stop: int) -> Generator[Part, None, None]:
         with closing(self._indexed(copy, index, stop)) as parts:
@@ -111,9 +119,10 @@ class ShardReader:
                 open_next = self.lookahead.open_next
                 stream.on_progress = lambda: open_next(source, pieces.position, self.read_ahead)
             first = (start.sample or 0) if offset else 0
-            yield from sequential_parts(
-                source, stream, first, self.selection, self.grid, self.report
-            )
+            selection = self.subset.unsifted if self.subset else self.selection
+            parts = sequential_parts(source, stream, first, selection, self.grid, self.report)
+            matched = _matched(parts, self.side) if self.side and not offset else parts
+            yield from self.subset.sifted(matched) if self.subset else matched
 
     def _check_unchanged(self, start: Position, part: Part | None = None) -> None:
         """Holds the shard to a saved position. `part` has the sample that the position names."""
@@ -127,3 +136,14 @@ class ShardReader:
     def _miscounted(self, than: str) -> ShardError:
         cause = f"the shard holds {than} samples than the {self.shard.count} counted for it"
         return ShardError(cause, "Correct or delete its count file or index")
+
+
+def _matched(parts: Iterable[Part], side: Side) -> Iterator[Part]:
+    """The parts of a whole shard, and then an error if its side file had a row for none."""
+    has_match, last = False, None
+    for part in parts:
+        last = part.chunk.samples
+        has_match = has_match or side.matches(last)
+        yield part
+    if last and not has_match:
+        side.require_match(last)

@@ -1,7 +1,9 @@
 """A shard's samples, known before their bytes are read."""
 
+import hashlib
 from collections.abc import Callable
 from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -13,8 +15,9 @@ from .._storage.source import Source
 from .._tar.buffers import Ints
 from .._tar.index_formats import REINDEX, Listing
 from .._tar.members import BLOCK, Members
-from .._tar.samples import Samples, group, regroup
+from .._tar.samples import Samples, group_by, regroup
 from .._tar.scanner import Scanner
+from .verdicts import Verdict
 
 
 class Stored(NamedTuple):
@@ -34,7 +37,9 @@ class Index:
         self.odd_gaps = maker.odd_gaps if isinstance(maker, Scanner) else []
         self.corrected: Index | None = None
         """The scan that replaced this stored index, once the headers proved it wrong."""
-        neighbours, self.left_out = group(listing.members, options.key_rule, options.case_sensitive)
+        self.verdicts: dict[Path, Verdict] = {}
+        """Which of its samples pass a filter, by where that is kept."""
+        neighbours, self.left_out = group_by(listing.members, options)
         self.samples = regroup(neighbours)
         self.is_in_order = bool((np.diff(self.samples.members.offset) > 0).all())
         if self.damage and len(neighbours):
@@ -48,6 +53,12 @@ class Index:
         if self.is_in_order:
             return samples.members.offset[samples.bounds[:-1]]
         return np.append(0, (samples.members.size + BLOCK).cumsum())[samples.bounds[:-1]]
+
+    @cached_property
+    def digest(self) -> str:
+        """Differs between two indexes of a shard that number its samples differently."""
+        numbers = np.concatenate([self.samples.bounds, self.samples.members.offset], dtype="<i8")
+        return hashlib.sha256(numbers.data).hexdigest()
 
     @cached_property
     def by_offset(self) -> Members:

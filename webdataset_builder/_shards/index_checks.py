@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 from .._tar.buffers import Bytes, Ints
 from .._tar.index_formats import Listing
 from .._tar.members import Members
-from .._tar.samples import Samples, group
+from .._tar.samples import Samples, group_by
 from .._tar.scanner import Scanner
 from .index import Index
 from .scan import walk
@@ -76,7 +76,7 @@ def agrees(listing: Listing, fresh: Index) -> bool:
 
 
 def grouped(index: Index, members: Members) -> tuple[Samples, list[str]]:
-    return group(members, index.options.key_rule, index.options.case_sensitive)
+    return group_by(members, index.options)
 
 
 def _labels(members: Members, named: bool) -> pa.LargeBinaryArray:

@@ -23,6 +23,7 @@ from .index import Index, Stored, stale
 from .index_checks import agrees
 from .scan import can_hop_through, is_compressed, scan, scan_plain
 from .shard import Shard
+from .verdicts import VERDICT_VERSION
 
 MOST_HELD, MOST_HELD_MEMBERS = 64, 500_000
 
@@ -40,6 +41,9 @@ class Indexes:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Indexes, (self._storage, self._options, self._cache_dir)
+
+    def under(self, options: Options) -> "Indexes":
+        return Indexes(self._storage, options, self._cache_dir)
 
     def get(self, shard: Shard, source: Source) -> Index | None:
         """None for a shard that has no index and is not worth a scan of its own."""
@@ -65,6 +69,11 @@ class Indexes:
     def kept_path(self, source: Source) -> Path:
         return self._path(source.url, source.stat())
 
+    def verdict_path(self, source: Source, digest: str) -> Path:
+        """Beside the kept indexes, one folder for each shard."""
+        folder = Path(self._cache_dir, "webdataset_subsets", f"v{VERDICT_VERSION}")
+        return folder / self.kept_path(source).stem / f"{digest}.json.z"
+
     def _path(self, url: str, stat: Stat) -> Path:
         identity = repr((url, *stat)).encode()
         name = f"{hashlib.sha256(identity).hexdigest()}.arrow"
@@ -86,11 +95,12 @@ class Indexes:
         except ShardError as error:
             error.cause += f" ({public_url(shard.sidecar)!r})"
             raise error.in_shard(shard.url) from None
-        usable = listing.named or self._options.key_rule == "first_dot"
+        options = self._options
+        needs_names = options.key_rule != "first_dot" or options.filters or options.join
         stored = Stored(
             shard.sidecar, partial(_rescan_and_judge, self._options, shard.sidecar, listing)
         )
-        return Index(listing, self._options, stored) if usable else None
+        return Index(listing, self._options, stored) if listing.named or not needs_names else None
 
     def from_cache(self, source: Source) -> Index | None:
         path = self.kept_path(source)

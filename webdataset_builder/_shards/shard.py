@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from .._storage.source import Source
 from .index import Index
+from .sides import SideSource
 
 
 class Position(NamedTuple):
@@ -37,6 +38,8 @@ class Shard:
     """A decompressed copy to read in its place, with the copy's index."""
     landmarks: Sequence[Position] = ()
     """Positions with offsets, from an earlier run. They do in part what an index would."""
+    side: SideSource | None = None
+    """What `join` has for it."""
 
     @property
     def has_index(self) -> bool:

@@ -1,6 +1,5 @@
 """Finds the indexes and count files beside shards, with one look at each folder."""
 
-import glob
 import os
 import posixpath
 import warnings
@@ -9,7 +8,6 @@ from contextlib import closing
 from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
-from urllib.parse import unquote
 
 from .._errors import (
     AccessError,
@@ -19,14 +17,15 @@ from .._errors import (
     TransferError,
     public_url,
 )
-from .._storage.access import protocol_of
 from .._storage.patterns import find_files
 from .._storage.storage import Storage, has_neighbours, path_of
 from .._storage.volumes import uncut
 from .._tar.count_files import COUNT_FILES, read_count_file
 from .._tar.index_formats import is_dali_index
 from .._threads import PARALLEL_REQUESTS, ordered_map
+from .pairing import base_name, paired, patterns_of
 from .shard import Shard
+from .sides import SideSource
 
 LARGEST_COUNT_FILE = 64 << 20
 # Each probe is a request, so a host that cannot list is not asked for timm's rarer `info.json`.
@@ -62,6 +61,17 @@ def find_sidecars(storage: Storage, urls: Sequence[str], index_files: Any) -> li
     return [shards[url] for url in urls]
 
 
+def with_sides(
+    splits: dict[str, list[Shard]], sides: Mapping[str, Sequence[SideSource]]
+) -> dict[str, list[Shard]]:
+    if not sides:
+        return splits
+    return {
+        split: [replace(shard, side=side) for shard, side in zip(shards, sides[split], strict=True)]
+        for split, shards in splits.items()
+    }
+
+
 def sidecar_name(shard_name: str) -> str:
     return f"{uncut(shard_name).removesuffix('.tar')}.idx"
 
@@ -80,34 +90,16 @@ def stated_total(storage: Storage, urls: Sequence[str]) -> int | None:
 
 def _given(storage: Storage, urls: Sequence[str], index_files: Any) -> list[str]:
     """A list is taken in order. What one pattern or folder holds goes by name, if it can."""
-    is_single = isinstance(index_files, str | os.PathLike)
-    patterns = [index_files] if is_single else index_files
-    if not isinstance(patterns, list | tuple) or not all(
-        isinstance(pattern, str | os.PathLike) for pattern in patterns
-    ):
-        raise ValueError(
-            "index_files must be a path or pattern, a list of them, a dict of those by split, or "
-            f"False, not {index_files!r}"
-        )
-    if is_single and os.path.isdir(index_files):
-        patterns = [os.path.join(glob.escape(os.fspath(index_files)), "*.idx")]
+
+    def stem(url: str) -> str:
+        name = base_name(url)
+        return name.replace(".tar.idx", ".idx") if url in indexes else sidecar_name(name)
+
+    forms = "a path or pattern, a list of them, a dict of those by split, or False"
+    patterns = patterns_of(index_files, ["*.idx"], f"index_files must be {forms}")
     found = find_files(patterns, storage.access)
-    by_name = {_base_name(url).replace(".tar.idx", ".idx"): url for url in found}
-    names = [sidecar_name(_base_name(url)) for url in urls]
-    is_unambiguous = len(by_name) == len(found) and len(set(names)) == len(set(urls))
-    if is_single and is_unambiguous and by_name.keys() >= set(names):
-        return [by_name[name] for name in names]
-    if len(found) != len(urls):
-        raise ValueError(
-            f"index_files must name one index for each of the {len(urls)} shards, in the same "
-            f"order, but it names {len(found)}"
-        )
-    return found
-
-
-def _base_name(url: str) -> str:
-    name = posixpath.basename(uncut(public_url(url)))
-    return unquote(name) if protocol_of(url) in ("http", "https") else name
+    indexes, is_single = set(found), isinstance(index_files, str | os.PathLike)
+    return paired(urls, found, stem, is_single, "index_files must name one index")
 
 
 def _look_in(storage: Storage, urls: list[str]) -> list[Shard]:
@@ -135,10 +127,10 @@ def _look_in(storage: Storage, urls: list[str]) -> list[Shard]:
         counts |= found or {}
 
     shards = []
-    for url, base_name in zip(urls, base_names, strict=True):
-        shard = Shard(url, count=counts.get(_base_name(url)))
-        for name in (f"{base_name}.idx", sidecar_name(base_name)):
-            if name in names and base_name.endswith(".tar"):
+    for url, name_of_shard in zip(urls, base_names, strict=True):
+        shard = Shard(url, count=counts.get(base_name(url)))
+        for name in (f"{name_of_shard}.idx", sidecar_name(name_of_shard)):
+            if name in names and name_of_shard.endswith(".tar"):
                 shard = replace(
                     shard, sidecar=posixpath.join(folder, name), is_sidecar_optional=True
                 )

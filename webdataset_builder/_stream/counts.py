@@ -1,7 +1,7 @@
 """How many samples shards hold, and where a large one can be cut."""
 
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 
 from .._errors import MissingShardError, naming
@@ -13,8 +13,10 @@ from .._reader.report import Report
 from .._shards.index import Index
 from .._shards.shard import Shard
 from .._shards.sidecars import stated_total
+from .._storage.replayed import Replayed
 from .._storage.storage import threads_for
 from .._storage.volumes import blame_shard
+from .._tar.samples import Samples
 from .._threads import ordered_map
 
 PARALLEL_SCANS = 8
@@ -25,6 +27,8 @@ MOST_LOCAL_INDEX_BYTES = 64 << 20
 
 def known_count(reader: Reader, shards: Sequence[Shard]) -> int | None:
     """The number of samples, if count files or indexes tell it without a scan."""
+    if reader.judge:
+        return None
     storage, required = reader.storage, reader.selection.required
     uncounted = [shard for shard in shards if shard.count is None or required]
     if not _have_small_indexes(reader, uncounted):
@@ -49,8 +53,7 @@ def counted(reader: Reader, shards: Sequence[Shard]) -> list[Shard]:
 
     def count(number: int) -> tuple[int, Shard]:
         shard = replace(shards[number], keeps_index=True)
-        index = _index(reader, shard)
-        samples = index.kept(reader.selection)
+        index, samples = _kept(reader, shard)
         if index.damage and not len(samples):  # No span will open this shard, and meet the damage.
             Report(reader.options).bad_shard(blame_shard(index.damage, shard.url), 0)
         return number, replace(shard, count=len(samples))
@@ -58,7 +61,7 @@ def counted(reader: Reader, shards: Sequence[Shard]) -> list[Shard]:
     def needs_index(shard: Shard) -> bool:
         # An index outranks a count file. So does a scan, where a wrong 0 would hide a whole shard.
         has_better = shard.sidecar and len(shards) <= MOST_REMOTE_INDEXES
-        return bool(has_better or not shard.count or reader.selection.required)
+        return bool(has_better or not shard.count or reader.drops_samples)
 
     result = list(shards)
     due = [number for number, shard in enumerate(shards) if needs_index(shard)]
@@ -81,8 +84,7 @@ def split_spans(
         free_size = reader.storage.free_size(shard.url)
         if not shard.has_index if free_size is None else free_size <= size:
             return [(span, free_size)]
-        index = _index(reader, replace(shard, keeps_index=True))
-        samples = index.kept(reader.selection)
+        index, samples = _kept(reader, replace(shard, keeps_index=True))
         shards[span.shard] = replace(shard, keeps_index=True, count=len(samples))
         offsets = index.offsets(samples)[span.start : span.stop]
         if index.listing.compressed or not len(offsets):
@@ -111,13 +113,18 @@ def _have_small_indexes(reader: Reader, shards: Sequence[Shard]) -> bool:
     return False
 
 
-def _index(reader: Reader, shard: Shard) -> Index:
-    with naming(shard.url):
-        index = reader.indexes.get(shard, reader.storage.source(shard.url))
+def _kept(reader: Reader, shard: Shard) -> tuple[Index, Samples]:
+    """The shard's index, and the samples that count."""
+    source = reader.storage.source(shard.url)
+    with naming(shard.url), ExitStack() as stack:
+        if reader.judge and reader.judge.reads_members and not source.seeks_freely:
+            source = stack.enter_context(closing(Replayed(source)))
+        index = reader.indexes.get(shard, source)
         assert index
         if index.damage and reader.options.on_error == "raise":
             raise index.damage
-    return index
+        samples = reader.kept(shard, index, source)
+    return index.corrected or index, samples
 
 
 def _threads(reader: Reader, shards: Sequence[Shard]) -> int:

@@ -17,6 +17,7 @@ from .._errors import ShardError, public_url
 from .._order.plan import ORDER_VERSION, Span
 from .._reader.reader import Reader
 from .._shards.shard import Shard
+from .._shards.sides import SideFile
 
 START_ANEW = "Load the dataset as it was loaded then, or start the epoch anew"
 
@@ -36,6 +37,10 @@ class Identity:
             **{name: plain(getattr(options, name)) for name in _OPTIONS},
             "columns": _digest([sorted(selected), sorted(reader.selection.required)]),
         }
+        if options.filters:
+            self._settings["filters"] = options.filters.digest[:16]
+        if options.join:
+            self._settings["join"] = _join_digest(reader, shards)
         self._urls = [shard.url for shard in shards]
         self._facts: dict[str, list[Any]] = {
             "name": list(map(_name, self._urls)),
@@ -53,7 +58,7 @@ class Identity:
 
     def check(self, state: Mapping[str, Any]) -> None:
         # Settings come first, since with other ones the counts differ too.
-        require_equal(state, self._settings)
+        require_equal(state, {"filters": None, "join": None} | self._settings)
         if state["version"] == 1:
             if state["shards"] not in self._digests_of_version_1:
                 cause = "The state was saved with other shards, or in another folder, or one has"
@@ -108,6 +113,8 @@ def require_equal(state: Mapping[str, Any], settings: Mapping[str, Any]) -> None
 
 _DIGESTS = {
     "columns": "other columns",
+    "filters": "other filters",
+    "join": "other side data to join",
     "division": "another order of shards, or another share of them (workers, nodes or reshard)",
 }
 _REMEDIES = dict.fromkeys(
@@ -123,6 +130,13 @@ def plain(value: Any) -> Any:
 def _name(url: str) -> str:
     name = posixpath.basename(public_url(url.partition("::")[0]).replace("\\", "/"))
     return unquote(name)
+
+
+def _join_digest(reader: Reader, shards: Sequence[Shard]) -> str:
+    """Side files are known by their names, and by the content of the first, so they may move."""
+    files = [shard.side for shard in shards if isinstance(shard.side, SideFile)]
+    names = [_name(file.url) for file in files if not file.is_shared]
+    return _digest([names, [reader.side_digest(shard) for shard in shards[:1]]])
 
 
 def _sums(values: Sequence[object], count: int) -> list[str]:

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from .._errors import SchemaError, WebDatasetError
-from .._options import KeyRule
+from .._options import KeyRule, Options
 from .buffers import Ints, Mask, gather, ranges_of
 from .keys import KEY, URL, is_clutter, split_names
 from .members import DIRECTORY, SPECIAL, Members, name_text, names_text
@@ -17,6 +17,8 @@ from .members import DIRECTORY, SPECIAL, Members, name_text, names_text
 E = TypeVar("E", bound=WebDatasetError)
 
 MAX_FIELDS = 4096
+# Where a pattern gathers members into one column, a field does not cost a column.
+MAX_GATHERED_FIELDS = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -62,14 +64,29 @@ class Samples:
         return error
 
     def field_sets(self, bits: dict[str, int]) -> list[int]:
-        """Each sample's fields as a bit set. `bits` numbers the fields, and gains new ones."""
-        values = [bits.setdefault(field, 1 << len(bits)) for field in self.fields]
-        check_field_count(len(bits))
+        """Each sample's fields as a bit set. `bits` numbers the fields, and gains new ones.
+
+        Past the limit a field gets no bit, so a key that returns never seems to have it already.
+        """
+        for field in self.fields:
+            if len(bits) < MAX_FIELDS:
+                bits.setdefault(field, 1 << len(bits))
+        values = [bits.get(field, 0) for field in self.fields]
         per_member = np.array(values, object if len(bits) > 62 else np.int64)[self.field]
         return np.bitwise_or.reduceat(per_member, self.bounds[:-1]).tolist() if len(self) else []
 
 
-def group(members: Members, rule: KeyRule, case_sensitive: bool) -> tuple[Samples, list[str]]:
+def most_fields(options: Options) -> int:
+    return MAX_GATHERED_FIELDS if options.gathers else MAX_FIELDS
+
+
+def group_by(members: Members, options: Options) -> tuple[Samples, list[str]]:
+    return group(members, options.key_rule, options.case_sensitive, most_fields(options))
+
+
+def group(
+    members: Members, rule: KeyRule, case_sensitive: bool, field_limit: int = MAX_FIELDS
+) -> tuple[Samples, list[str]]:
     """Neighbours with one key as a sample, and the names of the members that belong to none."""
     key_size, valid = split_names(members.names, rule)
     valid &= (members.kind != DIRECTORY) & (members.kind != SPECIAL)
@@ -79,7 +96,7 @@ def group(members: Members, rule: KeyRule, case_sensitive: bool) -> tuple[Sample
     spellings = names_text(encoded.dictionary).to_pylist()
     spellings = spellings if case_sensitive else [field.lower() for field in spellings]
     fields = [field for field in dict.fromkeys(spellings) if field not in ("", KEY, URL)]
-    check_field_count(len(fields))
+    check_field_count(len(fields), field_limit)
     codes = {field: code for code, field in enumerate(fields)}
     field = np.array([codes.get(name, -1) for name in spellings], np.int32)
     field = field[encoded.indices.to_numpy()]
@@ -130,9 +147,10 @@ def regroup(samples: Samples) -> Samples:
     )
 
 
-def check_field_count(count: int) -> None:
-    if count > MAX_FIELDS:
+def check_field_count(count: int, limit: int = MAX_FIELDS) -> None:
+    if count > limit:
         raise SchemaError(
-            f"there are {count} different fields, and the limit is {MAX_FIELDS}",
-            "If keys contain dots, pass key_rule='last_dot'",
+            f"there are {count} different fields, and the limit is {limit}",
+            "If keys contain dots, pass key_rule='last_dot'. If members are numbered, gather "
+            "them, as in columns={'frames': 'frame_*.jpg'}",
         )

@@ -1,0 +1,170 @@
+"""A chunk of samples with their bytes, and the values of its members."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from .._errors import OR_SKIP, SampleError, WebDatasetError
+from .._options import LARGEST_MEMBER
+from .._tar.buffers import Bytes, Ints, gather
+from .._tar.members import FILE, SPARSE, Members, name_text
+from .._tar.samples import Samples
+from .paths import ABSENT, array_at, value_at
+from .selection import Lift, Selection
+from .types import Type, type_of, unlabelled
+
+# The type that a fast path is tried with comes from this many of the members.
+PROBED_MEMBERS = 16
+
+
+@dataclass
+class Chunk:
+    samples: Samples
+    data: Bytes
+    at: Ints
+    """Where in `data` each member lies, of those that the selection needs."""
+    size: Ints
+    """Each member's size in `data`: after decompression, if it was compressed by itself."""
+    problems: dict[int, WebDatasetError] = field(default_factory=dict)
+    """Why a member's bytes are not there, by its row."""
+
+
+class Typed(NamedTuple):
+    """The values of some members, from a fast path."""
+
+    rows: Ints
+    array: pa.Array
+    type: Type
+
+
+class Decoder:
+    """A row is a member's number in the chunk."""
+
+    def __init__(self, chunk: Chunk, selection: Selection) -> None:
+        self.chunk, self.samples, self.selection = chunk, chunk.samples, selection
+        self.problems: dict[int, WebDatasetError] = {}
+        """The first problem of each sample that has one."""
+        self.undecoded: dict[int, str] = {}
+        """Why a member could not be decoded, by its row."""
+        self.decoded: dict[str, dict[int, Any]] = {}
+        """The values that `values` has decoded, by field and row."""
+        self._parsed: dict[str, Typed | None] = {}
+
+    def report(self, error: WebDatasetError, row: int) -> None:
+        self.problems.setdefault(int(self.samples.owner[row]), self.samples.blame(error, row))
+
+    def field(self, row: int) -> str:
+        return self.samples.fields[int(self.samples.field[row])]
+
+    def rows_of(self, codes: list[int]) -> Ints:
+        """The members of these fields. A sample that has a field twice is reported."""
+        samples = self.samples
+        if len(codes) == 1:
+            rows = np.flatnonzero(samples.field == codes[0])
+            is_first = self.opens_sample(rows)
+        else:
+            rows = np.flatnonzero(np.isin(samples.field, codes))
+            pairs = samples.owner[rows] * len(samples.fields) + samples.field[rows]
+            is_first = np.zeros(len(rows), bool)
+            is_first[np.unique(pairs, return_index=True)[1]] = True
+        for row in rows[~is_first].tolist():
+            cause = f"the sample has the field {self.field(row)!r} twice"
+            self.report(SampleError(cause, f"Rename or drop one of the two, {OR_SKIP}"), row)
+        return rows.compress(is_first)
+
+    def opens_sample(self, rows: Ints) -> Any:
+        """Which of these rows, which ascend, is the first of its sample."""
+        return np.diff(self.samples.owner[rows], prepend=-1) != 0
+
+    def readable(self, rows: Ints, is_referenced: bool = False) -> Ints:
+        members, limit = self.samples.members, self.selection.size_limit
+        bad = members.kind[rows] != FILE
+        if not is_referenced:
+            bad |= members.size[rows] > limit
+        if self.chunk.problems:
+            bad |= np.isin(rows, list(self.chunk.problems))
+        for row in rows[bad].tolist():
+            self.report(self.chunk.problems.get(row) or _unreadable(members, row, limit), row)
+        return rows.compress(~bad)
+
+    def contents(self, rows: Ints) -> pa.LargeBinaryArray:
+        return gather(self.chunk.data, self.chunk.at[rows], self.chunk.size[rows])
+
+    def decode(self, rows: Ints) -> dict[int, Any]:
+        chunk, values = self.chunk, {}
+        data, codes = chunk.data.data, self.samples.field[rows].tolist()
+        decoders = {c: self.selection.codec(self.samples.fields[c]).decode for c in set(codes)}
+        ranges = zip(chunk.at[rows].tolist(), chunk.size[rows].tolist(), strict=True)
+        for row, code, (at, size) in zip(rows.tolist(), codes, ranges, strict=True):
+            try:
+                values[row] = decoders[code](data[at : at + size])
+            except Exception as error:  # A user's decoder may raise anything.
+                remedy = f"Repair the member, pass decoders={{{self.field(row)!r}: 'bytes'}}"
+                cause = f"the member cannot be decoded: {type(error).__name__}: {str(error)[:200]}"
+                self.report(SampleError(cause, f"{remedy}, {OR_SKIP}"), row)
+                self.undecoded[row] = cause
+        return values
+
+    def values(self, column: str) -> dict[int, Any]:
+        """A column's values by row, one a sample. Fields come before paths, and null comes last."""
+        sources, owner = self._sources(column), self.samples.owner.tolist()
+        found = [
+            (bool(path), row, value)
+            for field, path in sources
+            for row, whole in self._values_of(field).items()
+            if (value := value_at(whole, path)) is not ABSENT
+        ]
+        if len(sources) < 2:
+            return {row: value for _, row, value in found}
+        found.sort(key=lambda each: (each[2] is None, each[0], 0 if each[0] else each[1]))
+        best = {owner[row]: (row, unlabelled(value)) for _, row, value in reversed(found)}
+        return dict(best[sample] for sample in sorted(best))
+
+    def quick_values(self, column: str) -> Typed | None:
+        """The fast path of `values`. Integers that stand among floats come as floats."""
+        sources = self._sources(column)
+        if len(sources) != 1:
+            return None
+        [(field, path)] = sources
+        if field not in self._parsed:
+            self._parsed[field] = self._parse(field)
+        whole = self._parsed[field]
+        found = whole and array_at(whole.array, whole.type, path)
+        return Typed(whole.rows, *found) if whole and found else None
+
+    def _sources(self, column: str) -> list[Lift]:
+        own = [Lift(field, ()) for field in self.selection.fields_of(column)]
+        sources = *own, *self.selection.lifts.get(column, ())
+        return [source for source in sources if source.field in self.samples.fields]
+
+    def _members_of(self, field: str) -> Ints:
+        return self.readable(self.rows_of([self.samples.fields.index(field)]))
+
+    def _values_of(self, field: str) -> dict[int, Any]:
+        if field not in self.decoded:
+            self.decoded[field] = self.decode(self._members_of(field))
+        return self.decoded[field]
+
+    def _parse(self, field: str) -> Typed | None:
+        decode_column, rows = self.selection.codec(field).decode_column, self._members_of(field)
+        if not (decode_column and len(rows)):
+            return None
+        type_ = type_of(list(self.decode(rows[:: -(-len(rows) // PROBED_MEMBERS)]).values()))
+        array = decode_column(self.contents(rows), type_)
+        return None if array is None else Typed(rows, array, type_)
+
+
+def _unreadable(members: Members, row: int, limit: int) -> SampleError:
+    if members.kind[row] == SPARSE:
+        return SampleError("sparse members are not read", f"Write the tar without -S, {OR_SKIP}")
+    if members.kind[row] != FILE:
+        target = name_text(members.links.get(int(members.start[row]), b""))
+        cause = f"the link {f'to {target!r} ' if target else ''}leads to no file in this shard"
+        return SampleError(cause, f"Write the tar with --dereference, {OR_SKIP}")
+    cause = f"the member has {members.size[row]} bytes, more than max_member_size={limit}"
+    remedy = "Pass media='reference' if it is an image, a sound or a video"
+    if members.size[row] <= LARGEST_MEMBER:
+        remedy = "Raise max_member_size, pass media='reference' if it is media"
+    return SampleError(cause, f"{remedy}, {OR_SKIP}")

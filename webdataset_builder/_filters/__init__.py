@@ -1,0 +1,1 @@
+"""The `filters` option: values in, a verdict on each sample out. No I/O."""
