@@ -71,6 +71,15 @@ def test_errors_and_options_are_ours(tmp_path):
         read_webdataset(tmp_path / "0.tar", shuffle=10)
 
 
+def test_tasks_share_the_shard_cache(tmp_path):
+    for number in range(2):
+        write_tar(tmp_path / f"{number}.tar", text_members(50, 50 * number))
+    with serve(tmp_path) as server:
+        dataset = read_webdataset(server.url("{0..1}.tar"), shard_cache=tmp_path / "kept")
+        assert table_of(dataset)["cls"].to_pylist() == list(range(100))
+        assert server.bytes_sent == sum(path.stat().st_size for path in tmp_path.glob("*.tar"))
+
+
 def test_a_task_that_dies_midway_is_retried(tmp_path):
     shard, died = write_tar(tmp_path / "0.tar", text_members(300)), tmp_path / "died"
 

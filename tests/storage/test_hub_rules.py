@@ -2,7 +2,9 @@
 
 import itertools
 import logging
+import random
 import ssl
+import threading
 
 import huggingface_hub
 import pytest
@@ -14,6 +16,7 @@ from tests.storage.conftest import Remote
 from tests.support import image_bytes, keys, tar_bytes, text_members
 from webdataset_builder import ShardError
 from webdataset_builder._storage.access import Access
+from webdataset_builder._storage.pump import THREAD_NAME
 from webdataset_builder._storage.storage import Storage
 
 SHARD = tar_bytes(text_members(60))
@@ -125,6 +128,36 @@ def test_a_companys_authority(tmp_path, tls, new_hub_client, monkeypatch, pauses
             huggingface_hub.close_session()
         hub.server.faults = lambda request: Fault(cut=100_000)
         assert keys(hub.load(urls)) == KEYS
+
+
+@pytest.mark.parametrize("is_secure", [False, True])
+def test_a_long_body_comes_unchanged_in_large_pieces(
+    tmp_path, tls, new_hub_client, monkeypatch, pauses, is_secure
+):
+    monkeypatch.setenv("SSL_CERT_FILE", tls[0])
+    data = random.Random(0).randbytes(9_000_000)
+    with serve_hub(tmp_path, tls if is_secure else None) as server:
+        source = Storage(Access()).source(*Remote(server).put(data))
+        server.cdn.script(Fault(cut=3_000_001), Fault(cut=1_000_000, reset=True))
+        pieces = list(source.open())
+        assert b"".join(pieces) == data
+        assert max(map(len, pieces)) > 1 << 16
+        assert server.cdn.requests[1].range == "bytes=3000001-"
+        connections = set(server.cdn.connections)
+        assert source.read(5, 99).tobytes() == data[5:99]
+        assert server.cdn.connections <= connections
+
+
+def test_a_break_ends_a_download_that_has_stalled(hub):
+    hub.server.script(Fault(cut=1000, stall=True))
+    before = set(threading.enumerate())
+    download = Storage(Access()).source(*hub.put(SHARD)).open()
+    next(iter(download))
+    download.close()
+    assert not [
+        thread for thread in {*threading.enumerate()} - before if thread.name == THREAD_NAME
+    ]
+    hub.server.wait_until(lambda: not hub.server.connections)
 
 
 def test_paused_downloads_make_way_in_a_small_pool(hub, new_hub_client):

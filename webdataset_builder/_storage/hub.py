@@ -16,6 +16,7 @@ from huggingface_hub.utils import build_hf_headers, httpx  # type: ignore[attr-d
 from .._errors import TransferError
 from .access import Access
 from .answers import failure_of, http_reply
+from .hub_body import received
 from .pump import THREAD_NAME, ThreadPump, free_a_connection
 from .transport import Reply, Request, Transient
 
@@ -67,7 +68,7 @@ class HubTransport:
                 reply = http_reply(response.status_code, response.headers, request)
                 tag = self._tag_behind(reply.tag, resolved, request)
                 reply = reply._replace(tag=tag, cdn_tag=reply.tag)
-                yield from _whole(reply, response, pump) if response.is_success else [reply]
+                yield from received(reply, response, pump) if response.is_success else [reply]
         except (HfHubHTTPError, httpx.HTTPError, httpx.InvalidURL) as error:
             if isinstance(error, httpx.PoolTimeout):
                 free_a_connection()
@@ -122,25 +123,6 @@ class HubTransport:
         tag = self._resolve(request, resolved).tag
         self._does_cdn_tag_vary = tag == resolved.tag
         return tag
-
-
-def _whole(reply: Reply, response: Any, pump: ThreadPump) -> Generator[Reply | bytes, None, None]:
-    """The reply and the body. The socket is lent to `pump` for as long as bytes are due on it."""
-    due = int(response.headers.get("content-length", -1))
-    stream = response.extensions.get("network_stream")
-    # In HTTP/2, other requests share the socket.
-    if due and stream and response.http_version != "HTTP/2":
-        pump.socket = stream.get_extra_info("socket")
-    try:
-        yield reply
-        pieces = iter(response.stream)
-        for piece in pieces:
-            if not (due := due - len(piece)):
-                pump.socket = None
-                next(pieces, None)  # A connection is only reused if its body was read to the end.
-            yield piece
-    finally:
-        pump.socket = None
 
 
 def _timeout(request: Request) -> Any:

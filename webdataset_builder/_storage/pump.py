@@ -4,7 +4,6 @@ import asyncio
 import os
 import socket
 import threading
-import time
 import weakref
 from collections.abc import AsyncGenerator, Callable, Generator
 from contextlib import aclosing, closing, suppress
@@ -14,9 +13,6 @@ from typing import Self
 from .transport import SILENCE_IN_BODY, Reply, Request, Transient
 
 THREAD_NAME = "webdataset_builder_download"
-# A reader that keeps up with a long body lets pieces gather for this many seconds. Waking it for
-# each piece would cost more than receiving the piece.
-LONG_BODY, GATHERING = 1 << 20, 0.004
 # A paused download holds a connection, and the Hub's client has 100 for the whole program.
 MOST_PAUSED_THREADS = 48
 
@@ -40,8 +36,6 @@ class Pump:
     def __next__(self) -> Reply | bytes:
         if os.getpid() != self._owner:
             raise Transient("the connection stayed with the parent process")
-        if self._taken > LONG_BODY and self._queue.empty():
-            time.sleep(GATHERING)
         try:
             item = self._queue.get(timeout=self._silence)
         except Empty:
