@@ -7,6 +7,7 @@ import resource
 import signal
 import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -118,6 +119,19 @@ def test_a_reader_far_ahead_of_a_download_does_not_wait_for_it(http, cache):
     http.server.wait_until(lambda: http.server.bytes_sent > 1 << 20)
     assert http.server.requests[-1].range == f"bytes={19 << 20}-{len(data) - 1}"
     slow.kill()
+
+
+def test_threads_that_overtake_one_another(http, cache, monkeypatch):
+    """Nobody waits for another's download here, so downloads keep running into each other."""
+    monkeypatch.setattr(cache_filling, "NEAR", 0)
+    (url,) = http.put(data := random.Random(0).randbytes(6_000_000))
+
+    def read(start):
+        return b"".join(source_of(url, cache).open(start)) == data[start:]
+
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(read, range(0, len(data), 400_000)))
+    assert kept(cache) == len(data)
 
 
 def test_kills_at_any_moment(http, tmp_path_factory):

@@ -64,7 +64,7 @@ def _resolve(patterns: list[Any], base_path: str, download_config: Any) -> Any:
             folder, _, name = url.rpartition("/")
             if blob := hub_folder(folder).get(name, {}).get("blob_id"):
                 return (blob,)
-        size, tag = storage.source(url).stat()
+        size, tag = storage.source(url).former_stat()  # It names caches that already exist.
         return (tag or str(size),)
 
     def threads_for(url: str) -> int:

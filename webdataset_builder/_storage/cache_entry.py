@@ -66,7 +66,7 @@ class Entry:
 
     def touch(self) -> None:
         with suppress(OSError):
-            os.utime(self.path)
+            os.utime(self.path / "used")
 
     @property
     def is_partial(self) -> bool:

@@ -3,11 +3,11 @@
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from queue import SimpleQueue
 
 from .cache_entry import BLOCK_SIZE, MISSING, PRESENT, Entry, finish
-from .cache_folder import CacheFolder
+from .cache_folder import CacheFolder, last_use
 from .remote import RemoteFile
 
 # A reader waits for another's download that is at most this many blocks short of its place, for as
@@ -43,15 +43,17 @@ class Filling:
             self._filler.closed_at = time.time()
 
     def wait_for(self, block: int) -> int | None:
-        """Gives the first missing block after it, or None if the cache cannot supply it."""
+        """Once `block` is there, gives the next one that is not. None if the cache has failed."""
         progress, progress_at = b"", time.monotonic()
         while self._blocks[block] != PRESENT[0] and not self._has_arrived(block):
-            self._entry.touch()
+            self._entry.touch()  # This keeps a download going whose own reader has left.
             if (filler := self._filler) and block in filler.span:
-                if filler.progress.get() or self._has_arrived(block):
+                if filler.progress.get():
                     continue
                 self._filler = None
-                filler.raise_failure()
+                if not self._has_arrived(block):
+                    filler.raise_failure()
+                continue
             if (near := self._near(block)) != progress:
                 progress, progress_at = near, time.monotonic()
             if not self._arrange(block, may_wait=time.monotonic() - progress_at < STALL):
@@ -70,7 +72,7 @@ class Filling:
         return self._blocks[max(0, block - NEAR) : block]
 
     def _arrange(self, block: int, may_wait: bool) -> bool:
-        """Starts a download at a missing block unless one is about to bring it."""
+        """Starts a download at `block` unless another will bring it. False if the cache failed."""
         self.close()
         self._filler = None
         if not self._folder.is_writable:
@@ -153,12 +155,9 @@ class Filler:
                     return
 
     def _is_wanted(self) -> bool:
-        """Others who wait for the download show it by touching the entry."""
         if self.closed_at is None:
             return True
-        with suppress(OSError):
-            return time.time() - max(self.closed_at, self._entry.path.stat().st_mtime) < LINGER
-        return False
+        return time.time() - max(self.closed_at, last_use(self._entry.path) or 0) < LINGER
 
 
 def _writes(gap: range) -> Iterator[range]:

@@ -1,8 +1,9 @@
 """The shard cache's folder: its layout, its limit, and what makes way.
 
 Version 1 keeps each version of a file in `webdataset-shards-v1/ADDRESS-TAG-SIZE/`, where the
-address and the tag are digests. That folder's time of modification is the time of its last use.
+address and the tag are digests:
 
+    used               empty: it reserves the room, and bears the time of the last use
     whole              the file, once all of it has arrived
     partial, blocks    until then: the file with holes, and a byte for each block, 1 if it is there
     FIRST-STOP.claim   locked by the process that is fetching these blocks
@@ -11,6 +12,7 @@ Files are made, renamed and deleted only under the lock `webdataset-shards-v1/lo
 the operating system's, and end with their process.
 """
 
+import errno
 import hashlib
 import os
 import re
@@ -34,7 +36,7 @@ REFUSAL = 60
 LOCK_TIMEOUT = 30
 
 _ENTRY = re.compile(r"[0-9a-f]{32}-[0-9a-f]{16}-\d+")
-_OWN_FILE = re.compile(r"whole|partial|blocks|\d+-\d+\.claim")
+_OWN_FILE = re.compile(r"used|whole|partial|blocks|\d+-\d+\.claim")
 # What differs between two addresses of one file: a password, a signature, a revision on the Hub.
 _PASSWORD = r"(?<=://)[^/@]*@"
 _SIGNATURE = r"(?<=[?&])(x-amz-[^=]*|x-goog-[^=]*|signature|expires|policy|key-pair-id)=[^&]*"
@@ -73,7 +75,11 @@ class CacheFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         self.path.mkdir(parents=True, exist_ok=True)
-        with FileLock(self.path / "lock").acquire(LOCK_TIMEOUT, 0.002):
+        try:
+            lock = FileLock(self.path / "lock").acquire(LOCK_TIMEOUT, poll_interval=0.002)
+        except NotImplementedError:
+            raise OSError(errno.ENOLCK, "its file system has no locks") from None
+        with lock:
             yield
 
     def may_admit(self, entry: Path) -> bool:
@@ -85,7 +91,7 @@ class CacheFolder:
         Shards in use do not make way: an epoch that is larger than the cache would push each one
         out just before it is read again.
         """
-        if _holds_file(entry):
+        if (entry / "used").exists():
             return True
         address = entry.name.partition("-")[0]
         others = [e for e in self._entries() if not (e.name.startswith(address) and remove(e))]
@@ -95,6 +101,7 @@ class CacheFolder:
                 self._refused_until[entry] = time.time() + REFUSAL
                 return False
         entry.mkdir(exist_ok=True)
+        (entry / "used").touch()
         return True
 
     def trim(self) -> None:
@@ -129,7 +136,8 @@ def size_of(entry: Path) -> int:
 def remove(entry: Path) -> bool:
     """Whether the room is free. Open files stay readable, or on Windows refuse to be deleted."""
     try:
-        for name in filter(_OWN_FILE.fullmatch, sorted(os.listdir(entry))):
+        names = filter(_OWN_FILE.fullmatch, os.listdir(entry))
+        for name in sorted(names, key="used".__eq__):  # The reservation goes last.
             (entry / name).unlink()
     except OSError:
         return False
@@ -138,17 +146,19 @@ def remove(entry: Path) -> bool:
     return True
 
 
-def _holds_file(entry: Path) -> bool:
-    return (entry / "whole").exists() or (entry / "partial").exists()
+def last_use(entry: Path) -> float | None:
+    """None for an entry that has been removed."""
+    with suppress(OSError):
+        return (entry / "used").stat().st_mtime
+    return None
 
 
 def _shrink(entries: list[Path], size: int, unused_since: float) -> bool:
     """Removes the least recently used entries, but only if those that are old enough suffice."""
     if sum(map(size_of, entries)) <= size:
         return True
-    entries = list(filter(_holds_file, entries))
-    excess = sum(map(size_of, entries)) - size
-    uses = sorted((entry.stat().st_mtime, entry) for entry in entries)
+    uses = sorted((used, entry) for entry in entries if (used := last_use(entry)) is not None)
+    excess = sum(size_of(entry) for _, entry in uses) - size
     unused = [entry for used, entry in uses if used < unused_since]
     if sum(map(size_of, unused)) < excess:
         return False

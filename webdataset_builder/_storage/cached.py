@@ -11,9 +11,11 @@ from .._tar.buffers import Bytes
 from .cache_entry import BLOCK_SIZE, Entry, finish, is_whole
 from .cache_filling import Filling
 from .cache_folder import CacheFolder
-from .local import PIECE, LocalFile
+from .local import LocalFile
 from .remote import RemoteFile
 from .source import READ_AHEAD, Pieces, Range, Stat, changed
+
+PIECE = 1 << 20
 
 
 class CachedFile:

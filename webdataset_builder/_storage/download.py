@@ -16,8 +16,10 @@ def download(source: Source, path: Path, force: bool, abandoned: threading.Event
     identity = repr(tuple(stat))
     with FileLock(f"{path}.lock"):
         with suppress(FileNotFoundError):
-            if not force and any(stat) and path.exists() and record.read_text() == identity:
-                return
+            if not force and any(stat) and path.exists():
+                recorded = record.read_text()
+                if recorded == identity or recorded == repr(tuple(source.former_stat())):
+                    return
         with write_atomically(path) as file, closing(source.open()) as pieces:
             for piece in pieces:
                 if abandoned.is_set():

@@ -70,24 +70,32 @@ class CurrentSources:
 
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
+        # None stands for an answer that has been taken.
         self._answers: dict[str, Response | None] = {}
 
     def expect(self, urls: Iterable[str]) -> None:
         """Asks ahead, so that the pass need not wait for the answers."""
-        for url in urls if self._storage.access.shard_cache else ():
+        if not self._storage.access.shard_cache:
+            return
+        for url in (file for each in urls for file in _files_of(each)):
             if url not in self._answers and not is_local(url):
                 self._answers[url] = self._storage.remote(url).ask_version()
 
     def source(self, url: str) -> Source:
         self.expect([url])
-        if answer := self._answers.get(url):
-            self._answers[url] = None
-            self._storage.remote(url).note_version(answer)
+        for file in _files_of(url):
+            if answer := self._answers.get(file):
+                self._answers[file] = None
+                self._storage.remote(file).note_version(answer)
         return self._storage.source(url)
 
     def close(self) -> None:
         for answer in filter(None, self._answers.values()):
             answer.close()
+
+
+def _files_of(url: str) -> list[str]:
+    return volumes_of(url) or [url]
 
 
 def is_local(url: str) -> bool:
