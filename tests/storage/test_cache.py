@@ -173,8 +173,8 @@ def test_an_archive_in_parts(http, cache):
     for number, part in enumerate([SHARDS[0][:500_000], SHARDS[0][500_000:]]):
         (http.server.folder / f"a.tar.{number:02d}").write_bytes(part)
     stream = http.load(http.server.url("a.tar.{00..01}"), shard_cache=cache)
-    assert len(list(stream)) == len(list(stream)) == 30
-    assert http.server.bytes_sent == kept(cache) == SIZE
+    assert len(list(stream)) == 30
+    assert (downloaded(http, stream), kept(cache)) == (0, SIZE)
 
 
 def test_ranges_equal_slices(http, tmp_path_factory):
