@@ -1,4 +1,4 @@
-"""Trains a small image classifier on tar shards, and resumes where it was stopped.
+"""Trains a small image classifier on tar shards, and resumes on any number of GPUs.
 
     python examples/train.py "shards/train-{000..003}.tar"
     torchrun --nproc-per-node 2 examples/train.py "shards/train-{000..003}.tar"
@@ -62,6 +62,7 @@ def save(path, checkpoint, loader):
 def main():
     arguments = parse_arguments()
     rank, world_size = int(os.getenv("RANK", "0")), int(os.getenv("WORLD_SIZE", "1"))
+    checkpoint = torch.load(arguments.checkpoint) if arguments.checkpoint.exists() else {}
     dataset = webdataset_builder.load(
         arguments.shards,
         split="train",
@@ -71,6 +72,7 @@ def main():
         seed=0,
         rank=rank,
         world_size=world_size,
+        resume=checkpoint.get("loaders"),
     ).map(prepare)
     loader = StatefulDataLoader(dataset, arguments.batch_size, num_workers=arguments.workers)
 
@@ -78,11 +80,9 @@ def main():
     model = network = classifier(arguments.classes)
     optimizer = torch.optim.Adam(network.parameters())
     first_epoch = step = 0
-    if arguments.checkpoint.exists():
-        checkpoint = torch.load(arguments.checkpoint)
+    if checkpoint:
         network.load_state_dict(checkpoint["model"])
         optimizer.load_state_dict(checkpoint["optimizer"])
-        loader.load_state_dict(checkpoint["loaders"][rank])
         first_epoch, step = checkpoint["epoch"], checkpoint["step"]
     if world_size > 1:
         dist.init_process_group("gloo")
@@ -93,7 +93,7 @@ def main():
         save(arguments.checkpoint, {**weights, "epoch": epoch, "step": step}, loader)
 
     for epoch in range(first_epoch, arguments.epochs):
-        dataset.set_epoch(epoch)  # Also before resuming: the state holds for its own epoch only.
+        dataset.set_epoch(epoch)  # `resume` holds for the epoch of its states only.
         for batch in loader:
             loss = nn.functional.cross_entropy(model(batch["image"]), batch["label"])
             optimizer.zero_grad()

@@ -3,6 +3,7 @@
 import re
 import shlex
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -32,12 +33,20 @@ def scratch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+def write_clips():
+    command = "ffmpeg -v error -f lavfi -i testsrc=size=32x32:duration=0.4 clip.mp4"
+    subprocess.run(command.split(), check=True)
+    write_tar(Path("clips/0.tar"), {f"{n}.mp4": Path("clip.mp4").read_bytes() for n in range(3)})
+
+
 @pytest.mark.parametrize(
     "page",
     [page for page in PAGES if blocks(page, "python") and page.name != "ray.md"],
     ids=lambda page: page.name,
 )
 def test_python_examples_run(page, scratch):
+    if "clips/" in page.read_text():
+        write_clips()
     namespace = {"__name__": "example"}
     shutil.copytree("shards", "hub/org/repo")
     with serve_hub(Path("hub").absolute()):
