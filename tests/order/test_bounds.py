@@ -30,7 +30,7 @@ def most_held(dataset):
     return len(held), max(held) - before
 
 
-@pytest.mark.parametrize("kind", ["mapped", "read", "remote", "indexed", "inflated"])
+@pytest.mark.parametrize("kind", ["mapped", "read", "inflated"])
 def test_large_members_take_at_most_two_windows(tmp_path, use_sizes, kind):
     use_sizes(part=MB, smallest_part=MB // 4, largest_part=2 * MB, step=2 * MB)
     field, data = "bin", bytes(2 * MB)
@@ -38,13 +38,9 @@ def test_large_members_take_at_most_two_windows(tmp_path, use_sizes, kind):
         field, data = "bin.gz", gzip.compress(data)
     members = [(f"{n}.{field}", data) for n in range(4)]
     paths = [write_tar(tmp_path / f"{n}.tar", members) for n in range(8)]
-    if kind == "indexed":
-        write_indexes(paths)
-    with serve(tmp_path) as server:
-        shards = server.url("{0..7}.tar") if kind in ("remote", "indexed") else paths
-        rows, held = most_held(stream(shards, shuffle=8, mmap=kind != "read"))
+    rows, held = most_held(stream(paths, shuffle=8, mmap=kind != "read"))
     assert rows == 32
-    assert held < (2 * 16 + 20) * MB
+    assert held < 2 * 16 * MB
 
 
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")

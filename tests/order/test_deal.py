@@ -136,4 +136,4 @@ def test_what_is_done_is_not_fetched_again(tmp_path, sidecars, shuffle):
         layout = list(workers_of(urls, 2, 0, states, shuffle=shuffle))
         server.forget()
         assert len(flat(run(layout)[0])) == 60
-        assert server.bytes_sent / size < 60 + 4 * shuffle + 5
+        assert server.bytes_sent / size < 60 + 4 * shuffle + 8

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from .._columns.table import Conversion
+from .._errors import WebDatasetError
 from .._shards.shard import Position
 from .._tar.buffers import Ints
 from .part import Part
@@ -45,7 +46,16 @@ def settle(part: Part, conversion: Conversion, report: Report) -> Iterator[Batch
     def after(rows: int) -> Position:
         return part.position(int(good[rows]) if rows < len(good) else stop)
 
-    if len(good):
-        yield Batch(table.take(good) if bad else table.slice(0, stop), part.first + good, after)
+    kept = table.take(good) if bad else table.slice(0, stop)
+    batches = [Batch(kept, part.first + good, after)] if len(good) else []
+    return _handed_over(batches, fatal and part.blame(fatal, stop))
+
+
+def _handed_over(
+    batches: list[Batch[Position]], fatal: WebDatasetError | None
+) -> Iterator[Batch[Position]]:
+    """Holds no table while it waits, as each lane of a shuffle does for most of the time."""
+    while batches:
+        yield batches.pop()
     if fatal:
-        raise part.blame(fatal, stop)
+        raise fatal

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import takewhile
+from itertools import starmap, takewhile
 from typing import Any
 
 import pyarrow as pa
@@ -186,8 +186,8 @@ class Reader:
         """Tables of a fixed schema."""
         parts = self.requiring(schema).parts(shards, spans, report, start)
         with closing(self.conversions(parts, lambda: schema)) as conversions:
-            for part, conversion in conversions:
-                yield from settle(part, conversion, report)
+            for batches in starmap(partial(settle, report=report), conversions):
+                yield from batches
 
     def parts(
         self,

@@ -50,7 +50,7 @@ class Indexes:
         key = shard.url, shard.sidecar, shard.keeps_index, source.seeks_freely and source.stat()
         index = self._live.get(key) or self.from_sidecar(shard)
         if index is None and shard.keeps_index:
-            index = self._kept(source)
+            index = self._kept(source, self._live.get((*key[:2], False, key[3])))
             held = sum(len(each.listing.members) for each in (*self._planned, index))
             if not index.stored and held <= MOST_HELD_MEMBERS and len(self._planned) < MOST_HELD:
                 self._planned.append(index)
@@ -113,10 +113,13 @@ class Indexes:
         stored = Stored(str(path), partial(_rescan_and_keep, self._options, path))
         return listing and Index(listing, self._options, stored)
 
-    def _kept(self, source: Source) -> Index:
+    def _kept(self, source: Source, scanned: Index | None) -> Index:
+        """`scanned` is an index of the shard that was made without being kept."""
         if index := self.from_cache(source):
             return index
         path = self.kept_path(source)
+        if scanned:
+            return _keep(path, source, scanned)
         with turn_at(path):
             if self._options.media == "reference" and is_compressed(source):
                 raise _no_places()
@@ -129,7 +132,10 @@ def _rescan(options: Options, source: Source) -> Index:
 
 
 def _rescan_and_keep(options: Options, path: Path, source: Source) -> Index:
-    index = _rescan(options, source)
+    return _keep(path, source, _rescan(options, source))
+
+
+def _keep(path: Path, source: Source, index: Index) -> Index:
     try:
         if index.damage:
             path.unlink(missing_ok=True)

@@ -290,13 +290,15 @@ def _join_ascending(runs: deque[list[Range]], downloads: deque[Download]) -> Non
 def _cut(download: Download, ranges: list[Range]) -> Iterator[Bytes]:
     pieces = iter(download)
     piece, at = b"", download.position
-    for start, stop in ranges:
-        parts = []
+
+    def within(start: int, stop: int | None) -> Iterator[bytes]:
+        nonlocal piece, at
         while True:
-            parts.append(piece[max(0, start - at) : None if stop is None else stop - at])
+            yield piece[max(0, start - at) : None if stop is None else stop - at]
             if stop is not None and stop <= at + len(piece):
-                break
+                return
             at += len(piece)
             if not (piece := next(pieces, b"")):
-                break
-        yield np.frombuffer(b"".join(parts), np.uint8)
+                return
+
+    return (np.frombuffer(b"".join(within(*bounds)), np.uint8) for bounds in ranges)

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import posixpath
 import re
 import zlib
 from collections.abc import Mapping, Sequence
@@ -128,8 +127,11 @@ def plain(value: Any) -> Any:
 
 
 def _name(url: str) -> str:
-    name = posixpath.basename(public_url(url.partition("::")[0]).replace("\\", "/"))
-    return unquote(name)
+    """The file's own name, without a signature."""
+    path = url.partition("::")[0]
+    path = path.partition("?")[0] if path.startswith(("http://", "https://")) else path
+    name = path.replace("\\", "/").rpartition("/")[2]
+    return unquote(name) if "%" in name else name
 
 
 def _join_digest(reader: Reader, shards: Sequence[Shard]) -> str:
@@ -145,13 +147,13 @@ def _sums(values: Sequence[object], count: int) -> list[str]:
     If one shard of a group differs, the second sum changes by that shard's number times the change
     of the first. A state of constant size can so name the shard.
     """
-    hashes = [zlib.crc32(ascii(value).encode()) for value in values]
-    sums = []
-    for group in _groups(count):
-        numbered = [(number, hashes[number]) for number in group if number < len(hashes)]
-        first, second = sum(h for _, h in numbered), sum(n * h for n, h in numbered)
-        sums.append(f"{first % _PRIME:08x}{second % _PRIME:08x}")
-    return sums
+    hashes = np.zeros(max(count, len(values)), np.int64)
+    hashes[: len(values)] = [zlib.crc32(ascii(value).encode()) % _PRIME for value in values]
+    weighted = hashes * np.arange(len(hashes)) % _PRIME
+    return [
+        "".join(f"{terms[g.start : g.stop].sum() % _PRIME:08x}" for terms in (hashes, weighted))
+        for g in _groups(count)
+    ]
 
 
 def _suspects(values: Sequence[object], saved: list[str], count: int) -> tuple[int, int]:

@@ -112,7 +112,7 @@ def _guesses(process: int, processes: int, worker: int, workers: int) -> Iterato
     """The cuts that a worker may have had, which version 1 does not state."""
     nodes = [((node, processes),) for node in (process, *range(processes))]
     of_worker = [((worker, count),) for count in range(workers, worker, -1)]
-    return (first + second for first in ((), *nodes) for second in (*of_worker, ()))
+    yield from (first + second for first in ((), *nodes) for second in (*of_worker, ()))
 
 
 def _listings(shard_count: int, cuts: Cuts, epoch: int) -> Iterator[list[int]]:
