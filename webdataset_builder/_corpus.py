@@ -37,7 +37,7 @@ class Corpus(NamedTuple):
     reader: Reader
     splits: dict[str, list[Shard]]
     home: Home | None
-    card_options: dict[str, Any]
+    has_card_options: bool
 
     @property
     def shards(self) -> list[Shard]:
@@ -73,7 +73,7 @@ def open_corpus(
     else:
         home, files, card_options = _look_into(home, access, needs_splits)
     reader, splits = open_splits(files, Options(**{**card_options, **given}), access)
-    return Corpus(reader, splits, home, card_options)
+    return Corpus(reader, splits, home, bool(card_options))
 
 
 def home_of(patterns: Sequence[str], config: str | None = None) -> Home | None:

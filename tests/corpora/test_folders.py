@@ -127,6 +127,8 @@ def test_load_dataset_takes_patterns_as_webdataset_writes_them(tmp_path):
     assert labels("{x,y}.tar") == [3]
     with pytest.raises(FileNotFoundError, match=r"a/2\.tar"):
         labels("a/{0..2}.tar")
+    with pytest.raises(ValueError, match=r"c/\*\.tar"):
+        labels(["b/0.tar", "{a,c}/*.tar"])
     with pytest.raises(ValueError, match=r"shell command.*Write the URL"):
         labels("pipe:cat a/0.tar")
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import webdataset_builder
 from tests.corpora.layouts import cut
-from tests.servers import serve, serve_hub
+from tests.servers import Fault, serve, serve_hub
 from tests.support import image_bytes, keys, ours, tar_bytes, text_members, write_tar
 from webdataset_builder import ShardError
 from webdataset_builder._shards.finding import shards_among
@@ -94,7 +94,8 @@ def test_references_reach_across_cuts(tmp_path, is_remote):
     images = {f"{number}.png": image_bytes(number, (32, 32)) for number in range(3)}
     cut(tmp_path / "x.tar.", tar_bytes(images), 7000, DIGITS)
     with serve(tmp_path) as server:
-        pattern = server.url("x.tar.{00..02}") if is_remote else f"{tmp_path}/x.tar.*"
+        server.faults = lambda request: None if request.query == "signed" else Fault(status=403)
+        pattern = server.url("x.tar.{00..02}?signed") if is_remote else f"{tmp_path}/x.tar.*"
         rows = ours(pattern, media="reference")
         assert [row["png"] for row in rows] == list(ours(pattern)["png"])
 

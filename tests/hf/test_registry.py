@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import datasets
+import datasets.io.parquet  # `register` imports it, which would add its classes to a snapshot.
 import pytest
 
 import webdataset_builder

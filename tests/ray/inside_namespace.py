@@ -8,6 +8,7 @@ import pyarrow as pa
 import pytest
 import ray
 
+from tests.corpora.layouts import cut_archive
 from tests.package.test_docs import ROOT, blocks, scratch  # noqa: F401
 from tests.servers import serve
 from tests.support import image_bytes, ours, tar_bytes, text_members, write_tar
@@ -78,6 +79,12 @@ def test_tasks_share_the_shard_cache(tmp_path):
         dataset = read_webdataset(server.url("{0..1}.tar"), shard_cache=tmp_path / "kept")
         assert table_of(dataset)["cls"].to_pylist() == list(range(100))
         assert server.bytes_sent == sum(path.stat().st_size for path in tmp_path.glob("*.tar"))
+
+
+def test_a_folder_has_splits_and_cut_archives(tmp_path):
+    write_tar(tmp_path / "train" / "0.tar", text_members(2, 10))
+    cut_archive(tmp_path / "test")
+    assert table_of(read_webdataset(tmp_path, split="test"))["cls"].to_pylist() == [0, 1, 2, 3]
 
 
 def test_a_task_that_dies_midway_is_retried(tmp_path):

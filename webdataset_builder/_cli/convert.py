@@ -76,7 +76,7 @@ def _from_shards(arguments: Namespace, corpus: Corpus) -> Outcome:
             split: plain_inputs(corpus.reader, shards, draft.scratch, arguments.unclosed)
             for split, shards in corpus.splits.items()
         }
-        return _to_tars(arguments, corpus.reader, inputs, corpus.card_options, draft)
+        return _to_tars(arguments, corpus.reader, inputs, corpus.has_card_options, draft)
 
 
 def _from_other_files(arguments: Namespace, refusal: NotShardsError) -> Outcome:
@@ -101,7 +101,7 @@ def _from_other_files(arguments: Namespace, refusal: NotShardsError) -> Outcome:
 
     with drafted(arguments.output) as draft:
         inputs = {split: packed(split, draft.scratch) for split in splits}
-        return _to_tars(arguments, reader, inputs, {}, draft)
+        return _to_tars(arguments, reader, inputs, False, draft)
 
 
 def _from_parquet(arguments: Namespace, home: Home | None, tables: list[str]) -> Outcome:
@@ -126,7 +126,7 @@ def _to_tars(
     arguments: Namespace,
     reader: Reader,
     inputs: Mapping[str, Iterable[Input]],
-    card_options: dict[str, Any],
+    has_card_options: bool,
     draft: Draft,
 ) -> Outcome:
     seed = arguments.shuffle_seed if arguments.shuffles else None
@@ -135,7 +135,10 @@ def _to_tars(
     counts = {split: repacker.write(inputs[split], prefixes[split]) for split in inputs}
     repacker.check_columns()
     paths = {split: f"{prefixes[split]}-*.tar" for split in inputs if counts[split]}
-    _write_card(draft, paths, card_options)
+    if has_card_options or _needs_card(paths):
+        from .._hf.layout import format_options
+
+        _write_card(draft, card_text(paths, format_options(reader.options)))
     return Outcome(counts, repacker.skipped)
 
 
@@ -158,11 +161,15 @@ def _to_parquet(arguments: Namespace, corpus: Corpus, draft: Draft) -> Outcome:
     for file in written:
         file.rename(draft.folder / file.name)
     paths = {split: f"data-{name}[-.]*parquet" for split, name in names.items() if counts[name]}
-    _write_card(draft, paths, {})
+    if _needs_card(paths):
+        _write_card(draft, card_text(paths))
     return Outcome({split: counts[name] for split, name in names.items()})
 
 
-def _write_card(draft: Draft, paths: dict[str, str], options: dict[str, Any]) -> None:
-    """Without a card, a folder of such names loads as one split "train", with default options."""
-    if paths and (options or list(paths) != ["train"]):
-        (draft.folder / "README.md").write_text(card_text(paths, options), "utf-8")
+def _needs_card(paths: dict[str, str]) -> bool:
+    """Without a card, a folder of such names loads as one split, "train"."""
+    return any(split != "train" for split in paths)
+
+
+def _write_card(draft: Draft, text: str) -> None:
+    (draft.folder / "README.md").write_text(text, "utf-8")

@@ -15,6 +15,7 @@ from .layout import format_options
 from .parquet import ParquetExport
 from .registry import registered
 from .schemas import features_of
+from .write import for_card
 
 
 def card_yaml(
@@ -24,7 +25,8 @@ def card_yaml(
     counts: Mapping[str, int],
     sizes: Mapping[str, int],
 ) -> str:
-    info = {"features": features_of(schema)._to_yaml_list(), "splits": split_infos(counts, sizes)}
+    features = features_of({name: for_card(type_) for name, type_ in schema.items()})
+    info = {"features": features._to_yaml_list(), "splits": split_infos(counts, sizes)}
     return card_text(paths, format_options(options), info)
 
 

@@ -3,11 +3,13 @@
 Each leaves the result as it was unless tars are involved.
 """
 
+import glob
 import re
 from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+from .._errors import public_url
 from .._storage.names import SHORT_SUFFIXES, TAR, describing, is_numbered, may_describe
 from .._storage.patterns import expand
 from .patches import Stock
@@ -18,16 +20,28 @@ Resolver = Callable[[str], list[str]]
 def resolve_with_braces(stock: Stock, pattern: str, *arguments: Any, **keywords: Any) -> Any:
     """A pattern of tars may be written as for webdataset."""
     is_ours = pattern.startswith("pipe:") or re.search(TAR, pattern)
-    if not is_ours or (patterns := expand(pattern)) == [pattern]:
+    if not is_ours or not re.search("{|::|^pipe:", pattern):
         return stock(pattern, *arguments, **keywords)
-    try:
-        return [file for each in patterns for file in stock(each, *arguments, **keywords)]
-    except FileNotFoundError as missing:
+
+    def files_of(name: str) -> list[str]:
         try:
-            # The braces may be part of a file's name.
-            return stock(pattern, *arguments, **keywords)
-        except (FileNotFoundError, ValueError):
-            raise missing from None
+            return list(stock(name, *arguments, **keywords))
+        except FileNotFoundError:
+            return []
+
+    # The braces may be part of a file's name.
+    if not re.search("::|^pipe:", pattern) and (files := files_of(pattern)):
+        return files
+    if (names := expand(pattern)) == [pattern]:
+        return stock(pattern, *arguments, **keywords)
+    files = []
+    for name in names:
+        if not (found := files_of(name)):
+            # `datasets` passes over a FileNotFoundError if the pattern holds a glob.
+            kind = ValueError if glob.has_magic(pattern) else FileNotFoundError
+            raise kind(f"No file was found for {public_url(name)!r}. Check the pattern.")
+        files += found
+    return files
 
 
 def splits_without_sidecars(

@@ -140,16 +140,16 @@ def _card(written: Written, sources: list[Any]) -> str:
         found = [s.features[column.name] for s in sources if column.name in (s.features or ())]
         if found and all(feature == found[0] for feature in found):
             known[field] = found[0]
-    schema = {field: _for_card(column.type) for field, column in written.columns.items()}
+    schema = {field: for_card(column.type) for field, column in written.columns.items()}
     features = _decoding(features_of(schema, known), media=True)
     splits = split_infos(written.counts, written.sizes)
     paths = {name: f"{name}-*.tar" for name in written.counts}
     return card_text(paths, dataset_info={"features": features._to_yaml_list(), "splits": splits})
 
 
-def _for_card(type_: Type) -> Type:
+def for_card(type_: Type) -> Type:
     """A card cannot describe an object that has no keys, or the key that marks a feature."""
     if isinstance(type_, dict):
         is_describable = type_ and "_type" not in type_
-        return {key: _for_card(item) for key, item in type_.items()} if is_describable else JSON
-    return [_for_card(type_[0])] if isinstance(type_, list) else type_
+        return {key: for_card(item) for key, item in type_.items()} if is_describable else JSON
+    return [for_card(type_[0])] if isinstance(type_, list) else type_

@@ -22,6 +22,7 @@ from .._options import LARGEST_MEMBER
 from .._storage.access import Access
 from .._storage.source import RangeFile, Source, Stat
 from .._storage.storage import Storage
+from .._storage.volumes import Volume, joined_url, volumes_of
 from .._tar.buffers import Bytes
 from .._tar.header import checked_size, header_name
 from .._tar.members import BLOCK, Members, names_text
@@ -95,7 +96,7 @@ class Reference(NamedTuple):
         return io.BufferedReader(RangeFile(source.read, self.offset, self.size), FILE_BUFFER)
 
     def _shard_file(self) -> Source:
-        url, access = grants.get(self.shard, (self.shard, _ANONYMOUS))
+        url, access = _grant(self.shard)
         return _storage(access, self.stamp).source(url)
 
     def _checked(self, source: Source, size: int) -> Bytes:
@@ -141,6 +142,15 @@ class ReferenceFileSystem(AbstractFileSystem):
 
 
 _ANONYMOUS = Access()
+
+
+def _grant(shard: str) -> tuple[str, Access]:
+    """A load knows a cut archive only by its volumes."""
+    granted = [grants[url] for url in volumes_of(shard) if url in grants]
+    volumes = [volume for url, _ in granted if (volume := Volume.named(url))]
+    if volumes and public_url(url := joined_url(volumes)) == shard:
+        return url, granted[0][1]
+    return grants.get(shard, (shard, _ANONYMOUS))
 
 
 @lru_cache(maxsize=4096)

@@ -22,22 +22,25 @@ class Storage:
     def __init__(self, access: Access, use_mmap: bool = True) -> None:
         self.access, self._use_mmap = access, use_mmap
         self._remote: dict[str, RemoteFile] = {}
+        self._joined: dict[str, JoinedFile] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Storage, (self.access, self._use_mmap)
 
     def source(self, url: str) -> Source:
-        if volumes_of(url):
-            return JoinedFile(url, self.source)
         folder = self.access.shard_cache
+        if folder and volumes_of(url):
+            return JoinedFile(url, self.source)
         if folder and not is_local(url) and folder.can_keep(url, self.remote(url).version()):
             return CachedFile(self.remote(url), folder, self._use_mmap)
         return self.uncached(url)
 
     def uncached(self, url: str) -> Source:
         """For what is read only once, or is kept elsewhere."""
+        if url in self._joined:
+            return self._joined[url]
         if volumes_of(url):
-            return JoinedFile(url, self.uncached)
+            return self._joined.setdefault(url, JoinedFile(url, self.uncached))
         return LocalFile(url, self._use_mmap) if is_local(url) else self.remote(url)
 
     def remote(self, url: str) -> RemoteFile:
