@@ -24,7 +24,7 @@ UNCLOSED, CUT = TEXT[: 9 * 1024], TEXT[:8000]
 UNSORTED = gzip.compress(tar_bytes(sorted(text_members(3), key=lambda member: member[0][-3:])))
 FOLDERS = tar_bytes({f"{key}/{name}": b"1" for key in "ab" for name in ("a.cls", "b.txt")})
 DOTTED = tar_bytes({f"2301.0000{n}.{field}": b"1" for n in range(3) for field in ("cls", "txt")})
-MANY_FIELDS = tar_bytes({f"1.{n}.txt": b"" for n in range(4100)}, tarfile.USTAR_FORMAT)
+MANY_FIELDS = tar_bytes({f"a.frame_{n}.jpg": JPEG for n in range(4100)}, tarfile.USTAR_FORMAT)
 BAD_JSON = tar_bytes({"a.json": b"1", "b.json": b"{"})
 BAD_GZIP = tar_bytes({"a.txt.gz": gzip.compress(b"x"), "b.txt.gz": b"\x1f\x8b!"})
 BAD_IMAGE = tar_bytes({"a.jpg": JPEG, "b.jpg": JPEG[:20]})
@@ -32,6 +32,7 @@ LATE_TYPE = tar_bytes({"a.cls": b"1", "b.cls": b"word"})
 LATE_FIELD = tar_bytes({"a.cls": b"1", "b.cls": b"2", "b.txt": b""})
 TWICE = tar_bytes([("a.txt", b""), ("b.txt", b""), ("b.txt", b"")])
 SKIP, BYTES = "on_error='skip'", "decoders={%r: 'bytes'}"
+GATHER = "columns={'frames': 'frame_*.jpg'}"
 
 # A shard, the options that it fails under, and the rows that each named remedy must give.
 LOADS = {
@@ -40,7 +41,7 @@ LOADS = {
     "unsorted": (UNSORTED, {}, {"convert": 3}),
     "folders": (FOLDERS, {}, {"key_rule='directory'": 2}),
     "dotted keys": (DOTTED, {}, {"key_rule='last_dot'": 3}),
-    "many fields": (MANY_FIELDS, {}, {"key_rule='last_dot'": 4100}),
+    "many fields": (MANY_FIELDS, {}, {"key_rule='last_dot'": 4100, GATHER: 1}),
     "bad json": (BAD_JSON, {}, {BYTES % "json": 2, SKIP: 1}),
     "bad gzip": (BAD_GZIP, {}, {BYTES % "gz": 2, SKIP: 1}),
     "bad image": (BAD_IMAGE, {}, {BYTES % "jpg": 2, SKIP: 1, "verify --decode": None}),
@@ -149,6 +150,17 @@ def test_the_command_for_what_is_no_shard(run, given):
     assert refused.status == 2
     assert run(*shlex.split(re.sub("FILE|FOLDER", given, command))).status == 0
     assert run("verify", "OUT", "--json").json["samples"] == 1
+
+
+def test_the_config_that_a_card_leaves_open(run):
+    for name in "ab":
+        write_tar(Path(f"data/{name}.tar"), text_members(1))
+    configs = [{"config_name": name, "data_files": f"{name}.tar"} for name in "ab"]
+    Path("data/README.md").write_text(f"---\nconfigs: {configs}\n---\n")
+    first = run("verify", "data", "--json")
+    [flag] = re.findall(FLAG, first.err)
+    again = run("verify", "data", "--json", *flag.split())
+    assert (first.json["samples"], again.json["samples"]) == (2, 1)
 
 
 def test_the_part_that_a_cut_archive_lacks(run):

@@ -104,12 +104,19 @@ def test_a_card_gives_splits_and_options_to_every_command(run, tmp_path):
     assert loaded(tmp_path / "out") == {"fit": ["a.1", "a.2"], "held_out": ["b.1", "b.2"]}
 
 
-def test_a_card_cannot_name_a_split_that_leaves_the_output(run, tmp_path):
+def test_a_malformed_card_is_passed_over_with_a_warning(run, tmp_path):
+    write_tar(tmp_path / "a.tar", text_members(1))
+    write_card(tmp_path, 3)
+    facts = run("verify", tmp_path, "--json").json
+    assert (facts["samples"], len(facts["warnings"])) == (1, 1)
+
+
+def test_a_split_that_would_not_load_is_not_written(run, tmp_path):
     write_tar(tmp_path / "in" / "a.tar", text_members(1))
-    files = [{"split": name, "path": "a.tar"} for name in ("train", "../../x")]
+    files = [{"split": name, "path": "a.tar"} for name in ("train", "all")]
     write_card(tmp_path / "in", {"config_name": "default", "data_files": files})
-    run("convert", tmp_path / "in", "-o", tmp_path / "out")
-    assert list(tmp_path.rglob("x-*")) == []
+    assert run("convert", tmp_path / "in", "-o", tmp_path / "out").status == 2
+    assert os.listdir(tmp_path) == ["in"]
 
 
 def test_the_printed_card_keeps_splits_counts_and_options(run, tmp_path):

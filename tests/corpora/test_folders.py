@@ -134,7 +134,9 @@ def test_load_dataset_takes_patterns_as_webdataset_writes_them(tmp_path):
 
 
 def test_what_is_no_shard_is_called_what_it_is(tmp_path):
-    make(tmp_path, "a.parquet")
+    make(tmp_path, "a.parquet a.wav")
+    with pytest.raises(FileNotFoundError, match="is not a shard"):
+        ours(str(tmp_path / "a.wav"))
     with pytest.raises(FileNotFoundError, match="is a Parquet file"):
         ours(str(tmp_path / "a.parquet"))
     with pytest.raises(FileNotFoundError, match="is a folder"):

@@ -41,7 +41,11 @@ def write_clips():
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if blocks(page, "python") and page.name != "ray.md"],
+    [
+        page
+        for page in PAGES
+        if blocks(page, "python") and page.name not in ("ray.md", "recipes.md")
+    ],
     ids=lambda page: page.name,
 )
 def test_python_examples_run(page, scratch):

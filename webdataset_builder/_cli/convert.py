@@ -161,14 +161,14 @@ def _to_parquet(arguments: Namespace, corpus: Corpus, draft: Draft) -> Outcome:
     for file in written:
         file.rename(draft.folder / file.name)
     paths = {split: f"data-{name}[-.]*parquet" for split, name in names.items() if counts[name]}
-    if _needs_card(paths):
+    if paths and _needs_card(names):
         _write_card(draft, card_text(paths))
     return Outcome({split: counts[name] for split, name in names.items()})
 
 
-def _needs_card(paths: dict[str, str]) -> bool:
+def _needs_card(splits: Iterable[str]) -> bool:
     """Without a card, a folder of such names loads as one split, "train"."""
-    return any(split != "train" for split in paths)
+    return any(split != "train" for split in splits)
 
 
 def _write_card(draft: Draft, text: str) -> None:

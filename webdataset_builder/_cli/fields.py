@@ -15,7 +15,7 @@ from .._reader.report import Report
 from .._shards.shard import Shard
 from .._tar.keys import KEY
 from .census import Census
-from .terminal import size_text, table
+from .terminal import counted, size_text, table
 
 MOST_EXAMPLES, LONGEST_EXAMPLE, FEWEST_FOLDED = 3, 60, 3
 LARGEST_SHOWN = 1 << 20
@@ -71,6 +71,8 @@ def field_lines(fields: Mapping[str, Any], examples: Mapping[str, list[str]]) ->
 def _shown(cell: pa.ChunkedArray, type_: Type) -> str:
     if isinstance(type_, Media):
         text = str(cell[0]["path"].as_py())
+    elif isinstance(type_, list) and isinstance(type_[0], Media):
+        text = f"<{counted(len(cell[0]), 'file')}>"
     elif type_ == BYTES or cell.nbytes > LARGEST_SHOWN:
         text = f"<{size_text(len(cell[0].as_buffer()) if type_ == BYTES else cell.nbytes)}>"
     elif isinstance(type_, Array):

@@ -17,7 +17,15 @@ from .config import FORMAT_OPTIONS
 from .registry import registered
 from .webdataset import WebDataset
 
-_REFUSALS = (ValueError, RuntimeError, yaml.YAMLError, datasets.exceptions.DataFilesNotFoundError)
+# `datasets` does not check a card before it uses it, so a malformed one raises any of these.
+_REFUSALS = (
+    ValueError,
+    TypeError,
+    AttributeError,
+    RuntimeError,
+    yaml.YAMLError,
+    datasets.exceptions.DataFilesNotFoundError,
+)
 
 
 class Layout(NamedTuple):
@@ -36,13 +44,23 @@ def layout_of(address: dict[str, str], access: Access) -> Layout | None:
         except _REFUSALS as error:
             if "name" in address:
                 raise
-            cause = " ".join(str(error).split())
-            warnings.warn(f"`load_dataset` refuses the dataset as it is: {cause}", stacklevel=2)
+            warnings.warn(_refusal(error, address, access), stacklevel=2)
             return None
     if not isinstance(builder, WebDataset):
         return None
     files = {str(split): list(urls) for split, urls in builder.config.data_files.items()}
     return Layout(files, format_options(builder.config))
+
+
+def _refusal(error: Exception, address: dict[str, str], access: Access) -> str:
+    with suppress(*_REFUSALS):
+        if len(names := datasets.get_dataset_config_names(**address, token=access.token)) > 1:
+            return (
+                f"The card has the configs {names} and no default, so all shards are read. On the "
+                f"command line, pick one as in --config {names[0]}"
+            )
+    cause = " ".join(str(error).split())
+    return f"All shards are read, though `load_dataset` refuses the dataset: {cause}"
 
 
 def format_options(options: Options) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from itertools import chain, pairwise
 
 from .._errors import MissingShardError, NotShardsError, public_url
 from .._storage.compression import compression_of
-from .._storage.names import is_sidecar
+from .._storage.names import is_other_file, is_sidecar
 from .._storage.storage import Storage, threads_for
 from .._storage.volumes import Volume, joined_url
 from .._tar.header import checked_size
@@ -19,7 +19,7 @@ def shards_among(files: Iterable[str], storage: Storage) -> list[str]:
     """A shard may have any name, so files are only taken for sidecars next to something else."""
     files = list(files)
     urls = [url for url in files if not is_sidecar(url)]
-    if files and not urls and not _begins_archive(_head(storage, files[0])):
+    if files and all(map(is_other_file, files)) and not _begins_archive(_head(storage, files[0])):
         raise _not_shards(files[0])
     return _with_volumes_joined(urls or files, storage)
 

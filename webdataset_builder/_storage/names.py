@@ -1,5 +1,6 @@
 """What a file's name says: that it is a shard, or that it only describes shards."""
 
+import mimetypes
 import posixpath
 import re
 from collections.abc import Callable, Iterable
@@ -41,6 +42,13 @@ def is_sidecar(url: str) -> bool:
 def is_shard(url: str) -> bool:
     """A shard may have any name. This is for folders, where only the name can tell."""
     return _SHARD.search(public_url(url)) is not None and not is_sidecar(url)
+
+
+def is_other_file(url: str) -> bool:
+    """Whether the name says that the file is something else than a shard."""
+    if is_shard(url) or is_sidecar(url):
+        return not is_shard(url)
+    return (mimetypes.guess_type(_name(url))[0] or "").startswith(("audio/", "video/", "image/"))
 
 
 def is_tar(url: str) -> bool:
