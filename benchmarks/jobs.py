@@ -1,11 +1,15 @@
 """The table of jobs, by group."""
 
 from benchmarks.model import Figure, Job, Side
+from benchmarks.run import CLIP_SIZE
 from benchmarks.server import BANDWIDTH, LATENCY
 
 HEAP = Figure("heap MB", "{:.0f}", lambda m: m.heap / 1e6)
 LINK = Figure("of bandwidth", "{:.0%}", lambda m: m.shard_bytes / m.seconds / BANDWIDTH)
 MOVED = Figure("of bytes moved", "{:.1%}", lambda m: m.served_bytes / m.shard_bytes)
+MOVED_PER_KEPT = Figure(
+    "bytes moved per byte kept", "{:.2f}", lambda m: m.served_bytes / max(1, m.rows) / CLIP_SIZE
+)
 REQUESTS = Figure("requests", "{:.0f}", lambda m: m.requests)
 STORED = Figure("of shard size", "{:.1%}", lambda m: m.stored_bytes / m.shard_bytes)
 LABELS = Figure("labels per batch", "{:.0f}", lambda m: m.score)
@@ -129,6 +133,16 @@ GROUPS = {
         Job("plan", "Planning one of 1,024 ranks: 100,000 shards, a billion samples (rows: spans)",
             (), against("plan"), (HEAP,)),
     ),
+    "subsets": (
+        Job("subset", "A tenth of the images by a JSON score: `filters` against `filter`",
+            ("images",), against("similar", "stock"), (HEAP,)),
+        Job("http-subset", f"A tenth of indexed 1 MB clips over HTTP, undecoded ({NETWORK})",
+            ("scored-clips",), against("similar_undecoded", "stock"), (MOVED_PER_KEPT, REQUESTS),
+            remote=True),
+        Job("join", "Rows with joined captions (the ratio is the share of the rate kept)",
+            ("text", "images"), (Side("ours", "joined"), Side("ours", "rows", label="unjoined")),
+            (HEAP,)),
+    ),
     "writing": (
         Job("write", "Shards from a stream: `write` against `ShardWriter`",
             ("text", "images"), writers("write"), (HEAP,)),
@@ -150,6 +164,6 @@ GROUPS = {
 }
 # fmt: on
 
-DEFAULT_GROUPS = ("core", "pipelines", "network", "indexes", "training", "writing")
+DEFAULT_GROUPS = ("core", "pipelines", "network", "indexes", "training", "subsets", "writing")
 JOBS = {job.name: job for group in GROUPS.values() for job in group}
 CONTENDERS = tuple(dict.fromkeys(side.contender for job in JOBS.values() for side in job.sides))

@@ -18,6 +18,8 @@ LOADER_WORKERS = 2
 SHUFFLE_BUFFER = 1000
 DISTINCT_DICTS = 64
 SHARD_SIZE = 500_000_000
+LEAST_SIMILARITY = 0.9  # keeps a tenth of the samples
+CLIP_SIZE = 1_000_000
 
 Row = Mapping[str, Any]
 
@@ -35,6 +37,7 @@ LAYOUTS = {
     "arrays": Layout(["cls", "latent.npy"], "cls", ["cls", "latent.npy"]),
     "audio": Layout(["flac", "json"], "json", []),
     "clips": Layout(["json", "mp4"], "json", []),
+    "scored_clips": Layout(["json", "mp4"], "json", []),
 }
 
 
@@ -94,6 +97,10 @@ def count_indexed(folder: str) -> int:
 
 def is_even(row: Row) -> bool:
     return int(row["__key__"]) % 2 == 0
+
+
+def is_similar(row: Row) -> bool:
+    return row["json"]["similarity"] > LEAST_SIMILARITY
 
 
 def number(row: Row) -> dict[str, int]:

@@ -8,6 +8,8 @@ import numpy as np
 import soundfile
 from PIL import Image
 
+from benchmarks.run import CLIP_SIZE
+
 Sample = dict[str, bytes]
 
 WORDS = (
@@ -92,6 +94,12 @@ def clips(rng: np.random.Generator) -> Iterator[Sample]:
     while True:
         meta = {"caption": caption(rng, 15), "seconds": float(rng.uniform(2, 10))}
         yield {"json": json.dumps(meta).encode(), "mp4": rng.bytes(2_000_000)}
+
+
+def scored_clips(rng: np.random.Generator) -> Iterator[Sample]:
+    while True:
+        meta = {"similarity": float(rng.random())}
+        yield {"json": json.dumps(meta).encode(), "mp4": rng.bytes(CLIP_SIZE)}
 
 
 def captions(rng: np.random.Generator) -> Iterator[Sample]:

@@ -55,6 +55,7 @@ WORKLOADS = {
         Workload("text-16", samples.text, 300_000, shards=16),
         Workload("images-16", samples.images, 20_000, shards=16, tar_format=tarfile.PAX_FORMAT),
         Workload("clips", samples.clips, 400, indexed=True),
+        Workload("scored-clips", samples.scored_clips, 400, indexed=True),
         Workload("sorted", samples.captions, 100_000, shards=32, class_sorted=True),
     )
 }

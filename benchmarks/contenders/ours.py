@@ -7,10 +7,21 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 import webdataset_builder
+from benchmarks import samples
 from benchmarks.contenders.pipelines import Pipelines, load_dataset
-from benchmarks.run import SHARD_SIZE, Run, count, count_indexed, plain_dicts
+from benchmarks.run import (
+    LEAST_SIMILARITY,
+    SHARD_SIZE,
+    Run,
+    count,
+    count_decoded,
+    count_indexed,
+    plain_dicts,
+)
 from webdataset_builder import WebDataset  # noqa: F401  (loaded lazily: keep it off the clock)
 from webdataset_builder._cli.main import main
 
@@ -38,7 +49,34 @@ def _write(run: Run, data: Any) -> int:
     return count_indexed(folder)
 
 
+def _similar(run: Run) -> Any:
+    filters = [("json.similarity", ">", LEAST_SIMILARITY)]
+    return _load(run.shards, split="train", streaming=True, filters=filters)
+
+
+def _write_captions(run: Run) -> str:
+    """A Parquet file for each shard, with its rows in another order, as img2dataset has them."""
+    rng, size = np.random.default_rng(0), run.samples // len(run.shards)
+    captions = pa.array([samples.caption(rng, 20) for _ in range(1000)])
+    for number, shard in enumerate(run.shards):
+        keys = [f"{key:09d}" for key in number * size + rng.permutation(size)]
+        table = pa.table({"key": keys, "caption": captions.take(rng.integers(1000, size=size))})
+        pq.write_table(table, f"{run.scratch}/{Path(shard).stem}.parquet")
+    return f"{run.scratch}/*.parquet"
+
+
 class Ours(Pipelines):
+    def similar(self, run: Run) -> int:
+        return count_decoded(run, _similar(run))
+
+    def similar_undecoded(self, run: Run) -> int:
+        return count(_similar(run).decode(False))
+
+    def joined(self, run: Run) -> int:
+        files = _write_captions(run)
+        run.start_clock()
+        return count_decoded(run, _load(run.shards, split="train", streaming=True, join=files))
+
     def second_epoch(self, run: Run) -> int:
         """Local shards pass the shard cache by."""
         stream = _load(run.shards, split="train", streaming=True, shard_cache=run.scratch)

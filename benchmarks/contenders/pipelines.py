@@ -20,6 +20,7 @@ from benchmarks.run import (
     count_batched,
     count_decoded,
     is_even,
+    is_similar,
     number,
     numbers,
 )
@@ -90,6 +91,12 @@ class Pipelines:
 
     def filtered(self, run: Run) -> int:
         return count_decoded(run, self._stream(run).filter(is_even))
+
+    def similar(self, run: Run) -> int:
+        return count_decoded(run, self._stream(run).filter(is_similar))
+
+    def similar_undecoded(self, run: Run) -> int:
+        return count(self._stream(run).decode(False).filter(is_similar))
 
     def batched_map(self, run: Run) -> int:
         return count_decoded(run, self._stream(run).map(numbers, batched=True, batch_size=BATCH))

@@ -59,6 +59,16 @@ def test_columns_that_are_not_selected_are_not_decoded(tmp_path):
     assert sorted(table_of(dataset.select_columns(["cls"]))["cls"].to_pylist()) == list(range(21))
 
 
+def test_filters_and_joins_hold_in_tasks_and_under_a_projection(tmp_path):
+    shard = write_tar(tmp_path / "0.tar", text_members(40))
+    side = pa.table({"key": [f"{n:06d}" for n in range(40)], "twice": range(0, 80, 2)})
+    options = {"join": side, "columns": {"half": "json.half", "text": "txt"}}
+    filters = [("half", ">", 10), ("twice", "<", 50)]
+    dataset = read_webdataset(shard, filters=filters, override_num_blocks=2, **options)
+    assert table_of(dataset)["half"].to_pylist() == [10.5, 11, 11.5, 12]
+    assert sorted(table_of(dataset.select_columns(["twice"]))["twice"].to_pylist())[0] == 42
+
+
 def test_errors_and_options_are_ours(tmp_path):
     (tmp_path / "0.tar").write_bytes(tar_bytes(text_members(10))[:20_000])
     with serve(tmp_path) as server:

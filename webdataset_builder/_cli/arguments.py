@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from .._options import CHOICES, OPTION_NAMES, parse_size
+from .filter_text import all_of, parse_filter
 from .terminal import printable
 
 
@@ -85,6 +86,7 @@ def parser() -> argparse.ArgumentParser:
 def given_options(arguments: argparse.Namespace) -> dict[str, Any]:
     given = {name: getattr(arguments, name, None) for name in OPTION_NAMES}
     given["decoders"] = given["decoders"] and dict(given["decoders"])
+    given["filters"] = given["filters"] and all_of(given["filters"])
     return {name: value for name, value in given.items() if value is not None}
 
 
@@ -109,6 +111,16 @@ def _add_reader_options(command: argparse.ArgumentParser, decodes: bool) -> None
         return
     add("--columns", type=_columns, metavar="A,B", help="such as txt,json or 'image=jpg;png,cls'")
     add("--missing", choices=CHOICES["missing"], help="for a sample that lacks a column")
+    add(
+        "--filter",
+        dest="filters",
+        type=parse_filter,
+        action="append",
+        metavar="TEXT",
+        help="keep samples such as 'json.score > 0.3'; may be repeated, and all must hold",
+    )
+    add("--join", metavar="PATTERN", help="side files: one for each shard, or one for all")
+    add("--join-on", metavar="COLUMN", help="their column of keys; default: __key__, else key")
     add(
         "--decoder",
         dest="decoders",

@@ -21,6 +21,8 @@ from .arguments import given_options
 def call_lines(arguments: Namespace, corpus: Corpus) -> list[str]:
     split = "train" if "train" in corpus.splits else next(iter(corpus.splits))
     options = {"split": split, "streaming": True, **given_options(arguments)}
+    if arguments.join:
+        options["join"] = public_url(arguments.join)
     if corpus.home and corpus.home.address:
         address = dict(corpus.home.address)
         return _load_dataset(address.pop("path"), address | options)

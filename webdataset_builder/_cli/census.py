@@ -1,8 +1,9 @@
 """Counts samples and fields from headers: all of them where that is cheap, else the first."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import cast
 
 import numpy as np
 
@@ -13,11 +14,11 @@ from .._reader.reader import Reader
 from .._shards.index import Index
 from .._shards.shard import Shard
 from .._storage.local import LocalPieces
-from .._storage.source import Source
+from .._storage.source import Range, Source
 from .._storage.storage import threads_for
 from .._storage.volumes import blame_shard
 from .._tar.buffers import Bytes, Ints
-from .._tar.samples import Samples, group
+from .._tar.samples import Samples, group_by
 from .._threads import ordered_map
 
 HEAD = 16 << 20
@@ -52,22 +53,23 @@ def take_census(reader: Reader, shards: list[Shard], schema: Schema, must_be_exa
         return shard, source.stat().size or 0, index or reader.indexes.from_sidecar(shard)
 
     threads = threads_for(shards[0].url, reader.options.num_threads)
+    reader = reader.requiring(schema)
     census, unknown = Census(len(shards)), []
     for shard, size, index in progress(
         ordered_map(look_at, shards, threads), len(shards), "Counting"
     ):
         census.size += size
         if index:
-            census.samples += _tally(census, reader, schema, index.samples)
+            census.samples += _tally(census, reader, shard, reader.kept(shard, index))
             census.problems += [blame_shard(index.damage, shard.url)] if index.damage else []
-        elif shard.count is not None:
+        elif shard.count is not None and not reader.judge:
             census.samples += shard.count
         else:
             unknown.append((shard, size))
     if unknown or not census.seen:
         shard, size = unknown[0] if unknown else (shards[0], 0)
-        samples, covered = _first_samples(reader, reader.storage.source(shard.url))
-        count = _tally(census, reader, schema, samples)
+        samples, covered = _first_samples(reader, shard)
+        count = _tally(census, reader, shard, samples)
         # A host that states no sizes leaves only the number of shards to go by.
         scale = sum(size for _, size in unknown) / (covered or size) if size else len(unknown)
         census.samples += round(count * scale)
@@ -75,10 +77,15 @@ def take_census(reader: Reader, shards: list[Shard], schema: Schema, must_be_exa
     return census
 
 
-def _tally(census: Census, reader: Reader, schema: Schema, samples: Samples) -> int:
-    selection = reader.requiring(schema).selection
-    samples = samples.where(selection.kept(samples))
+def _tally(census: Census, reader: Reader, shard: Shard, samples: Samples) -> int:
+    selection = reader.selection
     census.seen += len(samples)
+    if side := reader.side_of(shard):
+        side_rows = side.rows_of(samples)
+        for column, source in selection.joined(side.names).items():
+            values, _ = side.column(source, side_rows[side_rows >= 0])
+            census.present[column] += len(values) - values.null_count
+            census.sizes[column] += values.nbytes
     # The members of each field, found with one sort, since there may be thousands of fields.
     order = samples.field.argsort(kind="stable")
     bounds = samples.field[order].searchsorted(np.arange(1, len(samples.fields)))
@@ -93,14 +100,19 @@ def _tally(census: Census, reader: Reader, schema: Schema, samples: Samples) -> 
     return len(samples)
 
 
-def _first_samples(reader: Reader, source: Source) -> tuple[Samples, int | None]:
-    """With the number of the shard's bytes that hold them, unless those are all."""
-    index = reader.indexes.rescan(_Head(source))  # type: ignore[arg-type]
-    members, options = index.listing.members, reader.options
+def _first_samples(reader: Reader, shard: Shard) -> tuple[Samples, int | None]:
+    """Those that count, and the number of the shard's bytes that hold them, unless that is all."""
+    head = cast(Source, _Head(reader.storage.source(shard.url)))
+    index = reader.indexes.rescan(head)
+    members = index.listing.members
     if not index.damage or not len(members):
-        return index.samples, None
+        return reader.kept(shard, index, head), None
+    if reader.judge:  # It needs whole samples, so the one that is cut is not covered.
+        end = int(index.samples.members.end.max(initial=1))
+        return reader.kept(shard, index, head), HEAD if index.listing.compressed else end
+    samples = group_by(members, reader.options)[0]
     covered = HEAD if index.listing.compressed else int(members.end[-1])
-    return group(members, options.key_rule, options.case_sensitive)[0], covered
+    return samples.where(reader.selection.kept(samples)), covered
 
 
 class _Head:
@@ -117,3 +129,6 @@ class _Head:
 
     def read(self, start: int, stop: int | None) -> Bytes:
         return self._head[start:stop]
+
+    def read_ranges(self, ranges: Sequence[Range], _: int) -> Generator[Bytes, None, None]:
+        return (self.read(start, stop) for start, stop in ranges)

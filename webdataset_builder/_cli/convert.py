@@ -12,6 +12,7 @@ from .._errors import NotShardsError, WebDatasetError
 from .._options import Options
 from .._reader.opening import open_reader
 from .._reader.reader import Reader
+from .._reader.survey import survey
 from .._shards.shard import Shard
 from .._storage.names import may_describe
 from .._storage.patterns import files_in, find_files
@@ -20,11 +21,13 @@ from .._writer.card import card_text
 from .._writer.draft import Draft, drafted
 from .._writer.folder import check_split_names
 from .arguments import given_options
-from .inputs import access_from, open_input
+from .inputs import access_from, open_input, with_names_settled
 from .loose import is_description, loose_splits, pack_files
 from .problems import problem_facts
 from .repack import Input, Repacker, plain_inputs
 from .terminal import Result, counted
+
+CONVERT_FIRST = "Convert to plain tars first, and then those."
 
 
 class Outcome(NamedTuple):
@@ -63,12 +66,17 @@ def _check_flags(arguments: Namespace) -> None:
     if arguments.to != "tar" and (arguments.unclosed or arguments.shuffles):
         flag = "--unclosed" if arguments.unclosed else "--shuffle"
         raise ValueError(f"{flag} needs --to tar. Convert to tar first, and that to Parquet.")
-    if arguments.to == "tar" and arguments.missing not in (None, "null") and not arguments.columns:
-        raise ValueError("With --to tar, --missing needs --columns.")
+    names_columns = arguments.columns or arguments.join
+    if arguments.to == "tar" and arguments.missing not in (None, "null") and not names_columns:
+        raise ValueError("With --to tar, --missing needs --columns or --join.")
 
 
 def _from_shards(arguments: Namespace, corpus: Corpus) -> Outcome:
     check_split_names(corpus.splits)
+    if arguments.to == "tar":
+        corpus = with_names_settled(corpus)
+        if _makes_members(corpus.reader):
+            return _rewritten(arguments, corpus)
     with drafted(arguments.output) as draft:
         if arguments.to == "parquet":
             return _to_parquet(arguments, corpus, draft)
@@ -77,6 +85,26 @@ def _from_shards(arguments: Namespace, corpus: Corpus) -> Outcome:
             for split, shards in corpus.splits.items()
         }
         return _to_tars(arguments, corpus.reader, inputs, corpus.has_card_options, draft)
+
+
+def _makes_members(reader: Reader) -> bool:
+    """Whether some columns have no member that could be copied."""
+    selection = reader.selection
+    return bool(reader.options.join or selection.lifts or selection.patterns)
+
+
+def _rewritten(arguments: Namespace, corpus: Corpus) -> Outcome:
+    from .._hf.exports import read_shards
+
+    if arguments.unclosed:
+        raise ValueError(f"--unclosed copies members, and makes no new ones. {CONVERT_FIRST}")
+    files = {split: _files_of(shards) for split, shards in corpus.splits.items()}
+    splits = read_shards(files, corpus.reader.options, arguments.storage_options)
+    return Outcome(_write(arguments, splits))
+
+
+def _files_of(shards: list[Shard]) -> list[str]:
+    return [url for shard in shards for url in volumes_of(shard.url) or [shard.url]]
 
 
 def _from_other_files(arguments: Namespace, refusal: NotShardsError) -> Outcome:
@@ -92,11 +120,15 @@ def _from_other_files(arguments: Namespace, refusal: NotShardsError) -> Outcome:
     if is_parquet or not home:
         return _from_parquet(arguments, home, tables)
     reader = open_reader(Options(**given_options(arguments)), access)
+    if _makes_members(reader):
+        raise ValueError(f"Columns are joined, lifted and gathered from shards. {CONVERT_FIRST}")
     splits = loose_splits(home.folder, files)
     check_split_names(splits)
 
     def packed(split: str, scratch: Path) -> Iterator[Input]:
         pack_files(home.folder, splits[split], reader.storage, path := scratch / f"{split}.tar")
+        if reader.options.filters:
+            survey(reader, [[Shard(str(path))]])  # Checks the filter's names.
         yield Input(Shard(home.folder), str(path))
 
     with drafted(arguments.output) as draft:
@@ -106,7 +138,6 @@ def _from_other_files(arguments: Namespace, refusal: NotShardsError) -> Outcome:
 
 def _from_parquet(arguments: Namespace, home: Home | None, tables: list[str]) -> Outcome:
     from .._hf.exports import read_parquet
-    from .._hf.write import write
 
     given = given_options(arguments)
     if others := sorted(given.keys() - {"columns", "filters", "num_threads"}):
@@ -114,12 +145,19 @@ def _from_parquet(arguments: Namespace, home: Home | None, tables: list[str]) ->
     address: Mapping[str, Any] = {"path": "parquet", "data_files": tables}
     address = home.address if home and home.address else address
     splits = read_parquet(address, Options(**given), arguments.storage_options)
+    return Outcome(_write(arguments, splits), [])
+
+
+def _write(arguments: Namespace, splits: Mapping[str, Any]) -> dict[str, int]:
+    """Gives the number of samples in each split."""
+    from .._hf.write import write
+
     size, seed = arguments.shard_size, arguments.shuffle_seed
     write(splits, arguments.output, shard_size=size, shuffle=arguments.shuffles, seed=seed)
     counts = dict.fromkeys(splits, 0)
     for name, count in json.loads((arguments.output / "sizes.json").read_text()).items():
         counts[name.rpartition("-")[0]] += count
-    return Outcome(counts, [])
+    return counts
 
 
 def _to_tars(
@@ -146,10 +184,7 @@ def _to_parquet(arguments: Namespace, corpus: Corpus, draft: Draft) -> Outcome:
     from .._hf.exports import write_parquet
 
     names = {split: split if len(corpus.splits) > 1 else "train" for split in corpus.splits}
-    files = {
-        names[split]: [url for shard in shards for url in volumes_of(shard.url) or [shard.url]]
-        for split, shards in corpus.splits.items()
-    }
+    files = {names[split]: _files_of(shards) for split, shards in corpus.splits.items()}
     written, counts = write_parquet(
         files,
         corpus.reader.options,

@@ -7,7 +7,7 @@ from dataclasses import replace
 from .._columns.types import Schema
 from .._corpus import Corpus
 from .._errors import public_url
-from .._reader.inference import infer_schema
+from .._reader.survey import survey
 from .call import call_lines, patterns_for
 from .census import Census, combined, take_census
 from .fields import field_facts, field_lines, find_examples
@@ -22,7 +22,8 @@ def run(arguments: Namespace) -> Result:
     reader = corpus.reader
     if arguments.card:
         reader = replace(reader, options=replace(reader.options, infer_samples="all"))
-    schema = infer_schema(reader, list(corpus.splits.values()))
+    reader, schema = survey(reader, list(corpus.splits.values()))
+    corpus = corpus._replace(reader=reader)
     if arguments.preview:
         draw_preview(reader, corpus.shards, schema, arguments.preview)
     by_split = {

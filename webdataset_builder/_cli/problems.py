@@ -37,10 +37,9 @@ def check(
 ) -> Findings:
     """`visit` sees each part, and may add to the problems of its conversion."""
     findings = Findings(reader)
-    alternatives = reader.selection.alternatives or {}
-    schema = {name: reader.selection.codec(fields[0]).type for name, fields in alternatives.items()}
+    schema = {name: reader.selection.suffix_type(name) for name in reader.selection.entries or ()}
     reader = reader.requiring(schema)
-    spans = [Span(0, 0, None if reader.selection.required else shard.count)]
+    spans = [Span(0, 0, None if reader.drops_samples else shard.count)]
     try:
         with (
             closing(findings),

@@ -133,7 +133,8 @@ def _sound_samples(
         too_large = samples.members.offset[samples.members.size > reader.selection.size_limit]
         # Size and type stand in the way of a table, but not of a copy.
         for sample, problem in list(conversion.problems.items()):
-            if isinstance(problem, SchemaError) or problem.offset in too_large.tolist():
+            is_judged = part.first + sample not in part.problems
+            if is_judged and (isinstance(problem, SchemaError) or problem.offset in too_large):
                 del conversion.problems[sample]
         parts.append(samples.where(~np.isin(np.arange(len(samples)), list(conversion.problems))))
 

@@ -3,6 +3,8 @@
 import warnings
 from argparse import Namespace
 
+import numpy as np
+
 from .._columns.codecs import bytes_remedy
 from .._columns.table import Conversion
 from .._columns.types import Media, Schema
@@ -15,13 +17,14 @@ from .._shards.shard import Shard
 from .._shards.sidecars import stated_total
 from .._tar.members import names_text
 from .._threads import ordered_map, thread_count
-from .inputs import open_input
+from .inputs import open_input, with_names_settled
 from .problems import Findings, check, problem_facts, problem_lines, require_columns
 from .terminal import Result, counted
 
 
 def run(arguments: Namespace) -> Result:
     corpus, problems = _open(arguments)
+    corpus = with_names_settled(corpus)
     shards, threads = corpus.shards, thread_count(corpus.reader.options.num_threads)
     reader, grouping = corpus.reader.divided(threads), GroupingCheck(corpus.reader.selection)
     visit = _decode_media if arguments.decode else lambda *_: None
@@ -67,17 +70,22 @@ def _decode_media(part: Part, conversion: Conversion, schema: Schema) -> None:
 
     samples = part.chunk.samples
     for name, type_ in schema.items():
+        column, owners = conversion.table[name].combine_chunks(), np.arange(len(samples))
+        if isinstance(type_, list) and isinstance(type_[0], Media):
+            type_, owners, column = type_[0], column.value_parent_indices(), column.flatten()
         if not isinstance(type_, Media):
             continue
-        for sample, value in enumerate(conversion.table[name].to_pylist()):
+        for sample, value in zip(owners.tolist(), column.to_pylist(), strict=True):
             try:
                 if value:
                     decode_fully(type_.kind, value)
             except SampleError as error:
                 names = names_text(samples[sample : sample + 1].members.names).to_pylist()
-                row = samples.bounds[sample] + names.index(value["path"])
-                error.remedy = f"{bytes_remedy(value['path'])}. Otherwise repair or remove it"
-                conversion.problems.setdefault(sample, samples.blame(error, row))
+                error.key = samples.key(sample)
+                if value["path"] in names:  # Otherwise it was joined.
+                    samples.blame(error, samples.bounds[sample] + names.index(value["path"]))
+                    error.remedy = f"{bytes_remedy(value['path'])}. Otherwise repair or remove it"
+                conversion.problems.setdefault(sample, error)
             except ImportError as error:
                 warnings.warn(f"{name!r} was not decoded: {error}", stacklevel=2)
                 break

@@ -1,11 +1,13 @@
 """What the command line needs of `datasets`: a card, Parquet, and media decoders."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import datasets
 
+from .._columns.paths import splits_of
 from .._columns.types import Schema
 from .._options import OPTION_NAMES, Options
 from .._tar.keys import KEY
@@ -15,6 +17,7 @@ from .layout import format_options
 from .parquet import ParquetExport
 from .registry import registered
 from .schemas import features_of
+from .webdataset import WebDataset
 from .write import for_card
 
 
@@ -53,12 +56,28 @@ def write_parquet(
     return sorted(folder.glob("*.parquet")), counts
 
 
+def read_shards(
+    files: Mapping[str, list[str]], options: Options, storage_options: dict[str, Any]
+) -> dict[str, datasets.IterableDataset]:
+    """A stream for each split, whose features hold every value."""
+    given = {name: getattr(options, name) for name in OPTION_NAMES} | {"infer_samples": "all"}
+    builder = WebDataset(data_files=files, storage_options=storage_options, **given)
+    return dict(builder.as_streaming_dataset())
+
+
 def read_parquet(
     address: Mapping[str, Any], options: Options, storage_options: dict[str, Any]
 ) -> dict[str, datasets.IterableDataset]:
     """A stream for each split. The key is kept whichever columns are selected."""
+    load = partial(datasets.load_dataset, **address, storage_options=storage_options)
     with registered():
-        splits = datasets.load_dataset(**address, streaming=True, storage_options=storage_options)
+        splits = load(streaming=True)
+        if options.filters:
+            names = next(iter(splits.values())).column_names or ()
+            is_flat = isinstance(options.filters[0], tuple)
+            choices = [options.filters] if is_flat else options.filters
+            filters = [[_nested(condition, names) for condition in each] for each in choices]
+            splits = load(streaming=True, filters=filters)
     if columns := options.columns:
         sources = columns if isinstance(columns, Mapping) else {name: name for name in columns}
         renamed = {source: name for name, source in sources.items() if source != name}
@@ -66,6 +85,14 @@ def read_parquet(
             keys = {KEY}.intersection(rows.column_names or ()).difference(sources.values())
             splits[split] = rows.select_columns([*sources.values(), *keys]).rename_columns(renamed)
     return {str(split): rows for split, rows in splits.items()}
+
+
+def _nested(condition: tuple[str, str, Any], columns: Collection[str]) -> tuple[Any, ...]:
+    """The Parquet builder takes a path into a struct as a tuple."""
+    name, operator, value = condition
+    if found := [(column, *path) for column, path in splits_of(name) if column in columns]:
+        return found[0], operator, value
+    raise ValueError(f"--filter names {name!r}, which does not exist. Use one of {list(columns)}.")
 
 
 def decode_fully(kind: str, value: dict[str, Any]) -> None:

@@ -128,8 +128,11 @@ class Reader:
     def side_names(self, shard: Shard) -> list[str]:
         return self.side_files.names(shard.side, self._side_tar) if shard.side else []
 
+    def side_of(self, shard: Shard) -> Side | None:
+        return self._side(shard, self._side_columns)
+
     def side_digest(self, shard: Shard) -> str | None:
-        side = self._side(shard, self._side_columns)
+        side = self.side_of(shard)
         return side.digest(self._side_columns) if side else None
 
     @cached_property
@@ -223,7 +226,7 @@ class Reader:
                     read_ahead,
                     lookahead,
                     report,
-                    self._side(shard, self._side_columns),
+                    self.side_of(shard),
                     self._subset(shard, source),
                 ).parts(spans[number], start)
                 start = Position(number + 1)

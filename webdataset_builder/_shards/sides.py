@@ -13,6 +13,7 @@ from .._columns.side import Side
 from .._errors import public_url
 from .._storage.patterns import find_files
 from .._storage.storage import Storage, threads_for
+from .._tar.keys import KEY
 from .._threads import ordered_map
 from .pairing import base_name, paired, patterns_of
 
@@ -56,10 +57,10 @@ def sides_of_splits(
     if join is None:
         return {}
     if isinstance(join, Mapping):
-        if set(map(str, join)) != set(map(str, splits)):
-            named, due = sorted(map(str, join)), sorted(map(str, splits))
-            raise ValueError(f"join must name the splits of data_files, {due}, not {named}")
-        return {split: _sides(storage, urls, join[split]) for split, urls in splits.items()}
+        if unknown := set(map(str, join)) - set(map(str, splits)):
+            raise ValueError(f"join names splits that data_files lacks: {sorted(unknown)}")
+        no_rows = Side(pa.table({KEY: pa.array([], pa.string())}), None)
+        return {s: _sides(storage, urls, join.get(s, no_rows)) for s, urls in splits.items()}
     found = iter(_sides(storage, list(chain(*splits.values())), join))
     return {split: list(islice(found, len(urls))) for split, urls in splits.items()}
 
