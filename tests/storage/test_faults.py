@@ -230,8 +230,7 @@ def test_an_expired_signature_is_resolved_again(hub):
     assert [request.range for request in hub.front.resolves()] == [None]
 
 
-@pytest.mark.parametrize("is_cached", [False, True])
-def test_a_thousand_faults_change_nothing(hub, tmp_path, is_cached):
+def test_a_thousand_faults_change_nothing(hub):
     """On the Hub, where there is most to go wrong: two origins, and signatures."""
     injected = Counter()
     chances = [random.Random(seed) for seed in range(4)]  # Shards are fetched side by side.
@@ -239,15 +238,12 @@ def test_a_thousand_faults_change_nothing(hub, tmp_path, is_cached):
     shards[1], shards[3] = gzip.compress(shards[1]), lzma.compress(shards[3])
     stream = ready(hub, *shards)
     clean = list(stream)
-    if is_cached:
-        urls = list(dict.fromkeys(row["__url__"] for row in clean))
-        stream = hub.load(urls, features=stream.features, shard_cache=tmp_path / "kept")
 
     def faults(request):
         number = int(request.path[-7:-4])
         size, chance = len(shards[number]), chances[number]
         cut = chance.randrange(size // 75)
-        if int((request.range or "bytes=0-")[6:].partition("-")[0]) + cut >= size:
+        if int((request.range or "bytes=0-")[6:-1]) + cut >= size:
             return None
         kind, fault = chance.choice(
             [

@@ -34,6 +34,7 @@ class RemoteFile:
         self.transport = _transport(url, access, self._is_on_hub)
         self.identity = Identity(url)
         self.ignores_ranges = False
+        # The tags that mirrors have given for the file as it is now.
         self._tags_in_use: set[str | None] = set()
         self._do_tags_move = False
         self._version: Stat | None = None
@@ -59,12 +60,12 @@ class RemoteFile:
         if self._version is None:
             self._version = self.stat()
         if None in self._version:  # Some hosts tell more in answer to GET than to HEAD.
-            with closing(Download(self, 0, 1)) as download:
-                list(download)
-            self._version = Stat(self.stat().size or 0, download.tag or "")
+            tag = self._present_tag(stop=1)
+            self._version = Stat(self.stat().size or 0, tag or "")
         return self._version
 
     def former_stat(self) -> Stat:
+        """The first release knew a file on the Hub by its ETag at the CDN."""
         if self.identity.cdn_tag is None and self._is_on_hub:
             self.read(0, 1)
         size, tag = self.stat()
@@ -117,6 +118,12 @@ class RemoteFile:
             for download in downloads:
                 download.close()
 
+    def _present_tag(self, stop: int) -> str | None:
+        """A `stop` of 0 asks with HEAD, and 1 with GET."""
+        with closing(Download(self, 0, stop)) as download:
+            list(download)
+        return download.tag
+
     def _other_tags(self) -> Iterator[str | None]:
         """Asks until each mirror has had its turn, or the tag has proved to move on by itself."""
         if self._do_tags_move:
@@ -127,11 +134,9 @@ class RemoteFile:
             if any(tag and not tag.startswith('"') for tag in early):
                 sleep(1)  # The tag is a date, which counts whole seconds.
             for stop in (0, *[1] * MIRROR_TRIES):  # HEAD may have a tag of its own.
-                with closing(Download(self, 0, stop)) as download:
-                    list(download)
-                found.add(download.tag)
-                self._tags_in_use.add(download.tag)
-                yield download.tag
+                found.add(tag := self._present_tag(stop))
+                self._tags_in_use.add(tag)
+                yield tag
         self._do_tags_move = any(early) and not any(early & late)
 
 
@@ -150,7 +155,7 @@ class Download:
         self.has_unproven_end = False
         """True once it has ended where the connection may just as well have dropped."""
         self.tag: str | None = None
-        """That of the latest reply."""
+        """The tag of the latest reply."""
         self.file = file
         self._request = Request(start, stop, 0, read_ahead)
         self._response: Response = file.transport(self._request)

@@ -1,6 +1,7 @@
 """Requests to S3, through s3fs's client. One request streams a whole range."""
 
 from collections.abc import AsyncGenerator
+from contextlib import suppress
 from typing import Any
 
 import aiohttp
@@ -20,6 +21,10 @@ class S3Transport:
 
     def __call__(self, request: Request) -> LoopPump:
         fs, path = self._access.file_system(self._url)
+        # Building the client takes a while, which must not count as the host's silence. If it
+        # fails, it fails again in `_receive`, which knows the remedies.
+        with suppress(Exception):
+            fs.connect()
         return LoopPump(request, _receive(fs, path, request), fs.loop)
 
 
