@@ -2,12 +2,14 @@
 
 import json
 
+import numpy as np
 import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.columns.values import json_values
+from tests.support import npy_bytes
 from webdataset_builder._columns.codecs import known_codecs
 from webdataset_builder._columns.encode import encode
 from webdataset_builder._columns.types import (
@@ -21,13 +23,19 @@ from webdataset_builder._columns.types import (
     join,
     type_of,
 )
+from webdataset_builder._tar.buffers import ranges_of
 
 CODECS = known_codecs(1 << 20)
 
 
 def takes_fast_path(suffix, members, type_):
     codec = CODECS[suffix]
-    fast = codec.decode_column(pa.array(members, pa.large_binary()), type_)
+    column = pa.array(members, pa.large_binary())
+    if codec.decode_in_place:
+        data, starts, stops = ranges_of(column)
+        fast = codec.decode_in_place(data, starts, stops - starts, type_)
+    else:
+        fast = codec.decode_column(column, type_)
     if fast is not None:
         values = [codec.decode(memoryview(member)) for member in members]
         assert join(type_, type_of(values)) == type_
@@ -93,3 +101,22 @@ def test_usual_json_takes_the_fast_path():
     value = {"id": 1, "score": 0.1, "tags": ["é"], "exif": None, "boxes": [{"xy": [0.5, 1]}]}
     members = [json.dumps(value, indent=indent).encode() + b"\r\n" for indent in (None, 2)]
     assert takes_fast_path("json", members, type_of([value]))
+
+
+LAYOUTS = st.tuples(
+    st.sampled_from(["<f4", ">f4", "<i4", "<f2", "?", "u1", "<i8", "<M8[s]"]),
+    st.sampled_from([(), (6,), (2, 3), (3, 2), (0, 2), (1, 2, 3)]),
+    st.sampled_from("CCF"),
+)
+
+
+@given(LAYOUTS, st.none() | LAYOUTS, st.sampled_from([b"", b"", b"\0"]))
+def test_npy(layout, other, extra):
+    def member(number, dtype, shape, order):
+        numbers = (number + np.arange(np.prod(shape, dtype=int))).reshape(shape)
+        return npy_bytes(np.array(numbers.astype(dtype), order=order))
+
+    members = [member(0, *layout), member(1, *layout), member(2, *other or layout) + extra]
+    type_ = type_of([CODECS["npy"].decode(memoryview(members[0]))])
+    is_ordinary = layout[::2] == ("<f4", "C") and 0 not in layout[1] and not (other or extra)
+    assert takes_fast_path("npy", members, type_) or not is_ordinary

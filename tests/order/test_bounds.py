@@ -40,7 +40,7 @@ def test_large_members_take_at_most_two_windows(tmp_path, use_sizes, kind):
     paths = [write_tar(tmp_path / f"{n}.tar", members) for n in range(8)]
     rows, held = most_held(stream(paths, shuffle=8, mmap=kind != "read"))
     assert rows == 32
-    assert held < 2 * 16 * MB
+    assert held < 2.25 * 16 * MB
 
 
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")

@@ -8,7 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
-from .._tar.buffers import ranges_of
+from .._tar.buffers import Bytes, Ints, gather, ranges_of
+from .arrays import read_npy
 from .types import (
     BOOL,
     EXACT_IN_FLOAT,
@@ -18,6 +19,7 @@ from .types import (
     LONG,
     NULL,
     STRING,
+    Array,
     Declared,
     Type,
     arrow_type,
@@ -47,6 +49,30 @@ def label_column(members: pa.LargeBinaryArray, type_: Type) -> pa.Array | None:
     except pa.ArrowInvalid:
         return None
     return numbers if _is_exact(numbers, type_) else None
+
+
+def npy_column(data: Bytes, starts: Ints, sizes: Ints, type_: Type) -> pa.Array | None:
+    """Arrays that all have the same header, so that their numbers need only be joined."""
+    if not isinstance(type_, Array) or (sizes != sizes[0]).any():
+        return None
+    try:
+        first = read_npy(data[starts[0] : starts[0] + sizes[0]].data)
+    except ValueError:
+        return None
+    dtype = first.dtype
+    # Whether 64-bit integers fit the type depends on their values.
+    is_alike = dtype == type_.dtype and (dtype.kind == "f" or dtype.itemsize < 8)
+    if not (is_alike and first.ndim == type_.ndim and first.size and first.flags.c_contiguous):
+        return None
+    header_size = int(sizes[0]) - first.nbytes
+    if len(gather(data, starts, np.full(len(starts), header_size)).unique()) > 1:
+        return None
+    numbers = ranges_of(gather(data, starts + header_size, sizes - header_size))[0]
+    array = pa.array(numbers.view(dtype))
+    for length in reversed(first.shape):
+        offsets = np.arange(0, len(array) + 1, length, dtype=np.int32)
+        array = pa.ListArray.from_arrays(offsets, array)
+    return array
 
 
 def json_column(members: pa.LargeBinaryArray, type_: Type) -> pa.Array | None:

@@ -5,7 +5,7 @@ import json
 import re
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -15,6 +15,7 @@ import msgpack
 import numpy as np
 import pyarrow as pa
 
+from .._tar.buffers import Bytes, Ints
 from . import arrays, bulk
 from .types import BYTES, NULL, STRING, Digits, Media, Type, Word
 
@@ -44,6 +45,8 @@ class Codec:
     decode_column: Callable[[pa.LargeBinaryArray, Type], pa.Array | None] | None = None
     arrays_from: int | None = None
     """The depth of lists from which nested lists of numbers stand for an array."""
+    decode_in_place: Callable[[Bytes, Ints, Ints, Type], pa.Array | None] | None = None
+    """As `decode_column`, for members too large to copy first: a buffer, their starts and sizes."""
     is_users: bool = False
     """Whether it calls a function of the user's."""
 
@@ -152,7 +155,7 @@ def known_codecs(max_member_size: int) -> dict[str, Codec]:
         "json jsn": Codec(_json, NULL, bulk.json_column),
         "mp msg": _structured(msgpack.unpackb),
         "cbor": _structured(_cbor),
-        "npy": _structured(arrays.read_npy, 0),
+        "npy": replace(_structured(arrays.read_npy, 0), decode_in_place=bulk.npy_column),
         "npz": _structured(partial(arrays.read_npz, limit=max_member_size), 0),
         "ten tb": _structured(arrays.read_tenbin, 1),
         "pth pt": TORCH,

@@ -73,6 +73,12 @@ class LikeParent:
 class Ours(LikeParent):
     origin = Origin()
 
+    def __deepcopy__(self, _: object) -> Self:
+        """`datasets` copies features at every look, and no attribute of ours changes in place."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
 
 class Value(Ours, datasets.Value):
     ndim = 0

@@ -2,7 +2,8 @@
 
 import inspect
 import pkgutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Any
 
 import datasets
@@ -110,8 +111,13 @@ def stream_changes() -> Iterator[str]:
             yield f"iterable_dataset:IterableDataset.{name}"
     for name, parameters in _NODE_PARAMETERS.items():
         node = find(f"iterable_dataset:{name}")
-        if node is None or list(inspect.signature(node).parameters) != parameters.split():
+        if node is None or _parameters(node.__init__) != parameters:
             yield f"iterable_dataset:{name}"
+
+
+@cache
+def _parameters(method: Callable[..., Any]) -> str:
+    return " ".join(list(inspect.signature(method).parameters)[1:])
 
 
 def torchcodec_audio_decoder() -> type:

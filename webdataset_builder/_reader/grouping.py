@@ -85,6 +85,9 @@ class GroupingCheck:
                 ).in_shard(self._url)
 
     def _check_dots(self) -> None:
+        is_full = self._count == sum(map(len, self._samples)) * len(self.fields) > len(self.fields)
+        if is_full and not all(field[0].isdigit() for field in self.fields if "." in field):
+            return  # Every sample has every field, so no other rule can fit better.
         names = self._names()
         own, other = self._grouped(names, "first_dot"), self._grouped(names, "last_dot")
         stems = {slot.stem for slots in own for slot in slots} - {""}
