@@ -115,7 +115,7 @@ def _look_into(
     """The files by split and the card's options. The address stays only if it loads just those."""
     folder = path_of(home.folder)
     shards = _shards_in(home.folder, access) if folder or not home.address else []
-    if shards and not (needs_splits or (folder and (folder / "README.md").exists())):
+    if shards and not (needs_splits or (folder and os.path.exists(f"{folder}/README.md"))):
         return Home(home.folder, {}), {"train": shards}, {}
 
     from ._hf.layout import layout_of, splits_by_name

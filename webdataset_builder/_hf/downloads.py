@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 from .._errors import logger, public_url
 from .._storage.access import protocol_of
 from .._storage.download import download
-from .._storage.storage import Storage, is_local
+from .._storage.storage import Storage, path_of
 from .._storage.volumes import volumes_of
 from . import host
 
@@ -22,11 +22,12 @@ PARALLEL_DOWNLOADS = 8
 
 
 def local_copies(urls: Sequence[str], storage: Storage, dl_manager: Any) -> list[str]:
-    on_hub = [url for url in urls if protocol_of(url) == "hf" and not volumes_of(url)]
-    copies = _in_hub_cache(on_hub, dl_manager) if on_hub else {}
-    if others := [url for url in urls if url not in copies and not is_local(url)]:
-        copies |= _downloaded(others, storage, dl_manager.download_config)
-    return [copies.get(url, url.removeprefix("file://")) for url in urls]
+    paths = {url: path for url in urls if (path := path_of(url))}
+    if on_hub := [url for url in urls if protocol_of(url) == "hf" and not volumes_of(url)]:
+        paths |= _in_hub_cache(on_hub, dl_manager)
+    if others := [url for url in urls if url not in paths]:
+        paths |= _downloaded(others, storage, dl_manager.download_config)
+    return [paths[url] for url in urls]
 
 
 def _in_hub_cache(urls: list[str], dl_manager: Any) -> dict[str, str]:

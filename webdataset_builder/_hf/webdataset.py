@@ -24,7 +24,7 @@ from .._shards.finding import shards_among
 from .._shards.shard import Shard
 from .._shards.sidecars import shards_of_splits, with_sides
 from .._shards.sides import side_stamps, sides_of_splits
-from .._storage.storage import Storage, is_local
+from .._storage.storage import Storage, path_of
 from .._stream.counts import known_count
 from .._stream.stream import Stream
 from . import host, seam
@@ -120,12 +120,10 @@ class WebDataset(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
     def _connect(self, token: str | bool | None, storage_options: dict[str, Any]) -> None:
         options, access = self._options, access_with(token, storage_options)
         declared = self._declared and declared_schema(self._declared)
-        is_cache_local = is_local(self._cache_dir_root)
-        cache_dir = self._cache_dir_root if is_cache_local else datasets.config.HF_DATASETS_CACHE
+        cache_dir = path_of(self._cache_dir_root) or datasets.config.HF_DATASETS_CACHE
         self._reader = Reader.of(options, access, str(cache_dir), declared)
         splits = (self.config.data_files or {}) if options.media == "reference" else {}
-        urls = [url for urls in splits.values() for url in urls if not is_local(url)]
-        grants = {public_url(url): (url, self._reader.storage.access) for url in urls}
+        grants = self._reader.storage.grants(url for urls in splits.values() for url in urls)
         references.grants.update(grants)
         self._origin = Origin(options.on_error, options.num_threads, grants)
 

@@ -2,9 +2,9 @@
 
 import os
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
+from .._errors import public_url
 from .._threads import PARALLEL_REQUESTS, thread_count
 from .access import Access, protocol_of
 from .cached import CachedFile
@@ -49,6 +49,10 @@ class Storage:
     def free_size(self, url: str) -> int | None:
         """The size of a file, if it can be had without a request."""
         return self.source(url).stat().size if is_local(url) else None
+
+    def grants(self, urls: Iterable[str]) -> dict[str, tuple[str, Access]]:
+        """What it takes to open these files later, by the URLs that may be stored."""
+        return {public_url(url): (url, self.access) for url in urls if not is_local(url)}
 
     def names_in(self, folder: str) -> set[str] | None:
         """The names in a folder, from one listing. None where folders cannot be listed."""
@@ -105,9 +109,9 @@ def is_local(url: str) -> bool:
     return protocol_of(url) == "file"
 
 
-def path_of(url: str) -> Path | None:
-    """Where a file lies on this machine, for those who would write beside it."""
-    return Path(url.removeprefix("file://")) if is_local(url) else None
+def path_of(url: str) -> str | None:
+    """Where a file lies on this machine, for those who write beside it or hand it on."""
+    return url.removeprefix("file://") if is_local(url) else None
 
 
 def has_neighbours(url: str) -> bool:
