@@ -1,5 +1,6 @@
 """Our `Dataset`, and the patches that keep a dataset ours, its JSON exact and its media whole."""
 
+import copy
 import json
 import re
 from collections.abc import Callable, Iterator
@@ -27,10 +28,19 @@ from .features import (
     leaves,
     map_leaves,
     origin_of,
+    recast,
 )
 from .patches import Stock, Wrappers
-from .tensors import FAST_FORMATS
-from .values import change_columns, holds_media, json_as_text
+from .resizing import (
+    decode_list,
+    is_list_of_images,
+    resizes,
+    resizing_columns,
+    unresized,
+    with_resizing,
+)
+from .tensors import FAST_FORMATS, Tensors
+from .values import change_columns, holds_media, json_as_text, one_array
 
 # A saved dataset of ours describes its version so, followed by the JSON list of the columns that
 # were loaded with on_error="skip". Saved features are stock's, and have no room for a mark.
@@ -57,15 +67,18 @@ class Features(datasets.Features):
     def decode_example(self, example: Any, *arguments: Any, **keywords: Any) -> Any:
         if list(example) == list(self) and not any(map(host.require_decoding, self.values())):
             return dict(example)
+        lists = [name for name in example if is_list_of_images(self.get(name))]
         try:
-            return super().decode_example(example, *arguments, **keywords)
+            others = {**example, **dict.fromkeys(lists)} if lists else example
+            decoded = super().decode_example(others, *arguments, **keywords)
+            return decoded | {name: decode_list(example[name], self[name]) for name in lists}
         except WebDatasetError as error:
             name_sample(error, example)
             raise
 
     def decode_column(self, column: Any, column_name: str, *arguments: Any, **keywords: Any) -> Any:
         if self._suits_threads(column_name, column):
-            return decode_all(list(column), self[column_name])
+            return self._decoded(column_name, column)
         return super().decode_column(column, column_name, *arguments, **keywords)
 
     def decode_batch(self, batch: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -73,13 +86,20 @@ class Features(datasets.Features):
         others = {name: batch[name] for name in batch if name not in ours}
         decoded = super().decode_batch(others, *arguments, **keywords)
         try:
-            decoded |= {name: decode_all(list(batch[name]), self[name]) for name in ours}
+            decoded |= {name: self._decoded(name, batch[name]) for name in ours}
         except WebDatasetError as error:
             name_sample_in(error, batch)
             raise
         return {name: decoded[name] for name in batch}
 
+    def _decoded(self, name: str, column: Any) -> list[Any]:
+        if is_list_of_images(self[name]):
+            return [decode_list(items, self[name]) for items in column]
+        return decode_all(list(column), self[name])
+
     def _suits_threads(self, name: str, column: Any) -> bool:
+        if is_list_of_images(self.get(name)):
+            return True
         is_ours = isinstance(self.get(name), OurMedia) and self[name].decode
         return is_ours and all(value is None or is_stored(value) for value in column)
 
@@ -97,6 +117,8 @@ def _handing_down(name: str) -> Callable[..., Any]:
 
 class Dataset(datasets.Dataset):
     """A cached dataset whose features are ours."""
+
+    _fingerprint: str
 
     cast_column = _handing_down("cast_column")
     flatten = _handing_down("flatten")
@@ -118,25 +140,61 @@ class Dataset(datasets.Dataset):
         rows: Iterator[Any] = super().__iter__()
         return rows
 
+    def _getitem(self, key: Any, **keywords: Any) -> Any:
+        """Resized images go straight into a batch of tensors. The parent converts the rest."""
+        is_fast = self._format_type in FAST_FORMATS and isinstance(key, list | slice | range)
+        if keywords or not is_fast or self._format_kwargs or self._output_all_columns:
+            return super()._getitem(key, **keywords)
+        features, shown = self.info.features, self.format["columns"]
+        fused = [n for n in shown if isinstance(features[n], Image) and resizes(features[n])]
+        table = fused and super()._getitem(key, format_type="arrow", format_columns=None)
+        if not (table and all(features[name].decode for name in fused)):
+            return super()._getitem(key)
+        batch = super()._getitem(key, format_columns=[n for n in shown if n not in fused])
+        tensors = Tensors(self._format_type, None)
+        try:
+            batch |= {
+                name: tensors.column(one_array(table[name]), features[name]) for name in fused
+            }
+        except WebDatasetError as error:
+            name_sample_in(
+                error, table.select([n for n in (KEY, URL) if n in features]).to_pydict()
+            )
+            raise
+        return {name: batch[name] for name in features if name in batch}
+
+    @wraps(datasets.Dataset.batch)
+    def batch(self, *arguments: Any, **keywords: Any) -> Any:
+        batched = super().batch(*arguments, **keywords)
+        for name, feature in resizing_columns(self.info.features).items():
+            if isinstance(feature, Image):
+                images = recast(feature, type(feature), is_frame=False)
+                batched.info.features[name] = datasets.List(images)
+        return batched
+
     @wraps(datasets.Dataset.map)
     def map(self, *arguments: Any, **keywords: Any) -> Any:
         if any(isinstance(feature, Json) for feature in leaves(self.info.features)):
             _require(_WRITE, "`map` would round the numbers in Json columns", "use a stream")
-        return _claim(super().map(*arguments, **keywords), _origins(self.info.features))
+        mapped = super().map(*arguments, **keywords)
+        resizing = resizing_columns(keywords.get("features") or self.info.features)
+        return _claim(_resizing(mapped, resizing), _origins(self.info.features))
 
     @wraps(datasets.Dataset.save_to_disk)
     def save_to_disk(self, *arguments: Any, **keywords: Any) -> Any:
         skipping = [
             name for name, o in _origins(self.info.features).items() if o.on_error == "skip"
         ]
-        version = self.info.version
+        version, fingerprint = self.info.version, self._fingerprint
+        if resizes(self.info.features):  # What is saved gives other images, so it is another.
+            self._fingerprint = host.Hasher.hash([fingerprint, "saved"])
         self.info.version = replace(
             version or datasets.Version("0.0.0"), description=SAVED_MARK + json.dumps(skipping)
         )
         try:
             return super().save_to_disk(*arguments, **keywords)
         finally:
-            self.info.version = version
+            self.info.version, self._fingerprint = version, fingerprint
 
 
 def require_embedding() -> None:
@@ -215,12 +273,25 @@ def _concatenate(stock: Stock, dsets: list[Any], *arguments: Any, **keywords: An
                     "another builder's dataset to the features of ours, or join them as streams."
                 )
             origins[name] = replace(known, grants=known.grants | origin.grants)
-    return _claim(stock(dsets, *arguments, **keywords), origins)
+    resizing = {n: f for d in dsets for n, f in resizing_columns(d.info.features).items()}
+    joined = stock([_resizing(d, resizing) for d in dsets], *arguments, **keywords)
+    return _claim(_resizing(joined, resizing), origins)
 
 
-def _write_exact_json(stock: Stock, self: Any, *arguments: Any, **keywords: Any) -> Any:
-    """The writer has a JSON encoder of its own, which rounds. We hand it strings instead."""
+def _resizing(dataset: Any, columns: dict[str, Any]) -> Any:
+    """The dataset with the keywords of these columns on its plain images of the same names."""
+    if columns:
+        dataset = copy.copy(dataset)
+        dataset._info = dataset.info.copy()
+        dataset.info.features = datasets.Features(with_resizing(dataset.info.features, columns))
+    return dataset
+
+
+def _write_exactly(stock: Stock, self: Any, *arguments: Any, **keywords: Any) -> Any:
+    """The writer would store resized images, and round JSON. We hand it members and strings."""
     feature = self.type or self.try_type
+    if resizes(feature) and isinstance(self.data, list):
+        self.data = unresized(self.data)
     if any(isinstance(leaf, Json) for leaf in leaves(feature)):
         string = datasets.Value("string")
         strings = map_leaves(feature, lambda leaf: string if isinstance(leaf, Json) else leaf)
@@ -252,7 +323,7 @@ WRAPPERS = Wrappers(
         # `concatenate_datasets` and `interleave_datasets` find this function in different modules.
         _CONCATENATE: _concatenate,
         "arrow_dataset:_concatenate_map_style_datasets": _concatenate,
-        _WRITE: _write_exact_json,
+        _WRITE: _write_exactly,
         _EMBED: _embed_references,
         _EMBED_IN_PARQUET: _embed_in_parquet,
     }

@@ -8,14 +8,14 @@ import numpy as np
 import PIL.Image
 import pyarrow as pa
 
-from .._columns.types import MEDIA_STORAGE
 from .._errors import WebDatasetError
+from .._media.image import in_mode
 from . import host
 from .decoding import Tokens, name_sample
-from .features import LISTS, JsonText, OurMedia, is_stored
+from .features import LISTS, Image, JsonText, OurMedia, is_stored
 from .row_maker import Skipped
 from .schemas import array_ndim
-from .values import TAGGED_MEDIA, Row, untagged
+from .values import Row, differs_by_tags, untagged
 
 
 def cast_table(table: pa.Table, features: datasets.Features, schema: pa.Schema) -> pa.Table:
@@ -25,7 +25,7 @@ def cast_table(table: pa.Table, features: datasets.Features, schema: pa.Schema) 
     columns, present = [], set(table.column_names)
     for field in schema:
         column = table[field.name] if field.name in present else pa.nulls(len(table), field.type)
-        if column.type != field.type and (column.type, field.type) != (TAGGED_MEDIA, MEDIA_STORAGE):
+        if column.type != field.type and not differs_by_tags(column.type, field.type):
             chunks = untagged(table.select([field.name])).column(0).chunks
             column = pa.chunked_array([_cast(c, features[field.name]) for c in chunks], field.type)
         columns.append(column)
@@ -92,7 +92,8 @@ def cast_value(value: Any, feature: Any, tokens: Tokens = None) -> Any:
             return [cast_value(item, feature.feature, tokens) for item in value]
     elif isinstance(value, PIL.Image.Image) and isinstance(feature, datasets.Image):
         if feature.decode:
-            return value if feature.mode in (None, value.mode) else value.convert(feature.mode)
+            is_ours = isinstance(feature, Image)
+            return feature.cast_image(value) if is_ours else in_mode(value, feature.mode)
     elif isinstance(value, np.ndarray) and value.ndim == array_ndim(feature) > 0:
         element = feature
         while isinstance(element, LISTS):

@@ -4,6 +4,7 @@ import dataclasses
 import io
 import json
 import re
+import secrets
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import IO, Any, Self
@@ -16,10 +17,13 @@ from .._columns.codecs import bytes_remedy
 from .._columns.encode import json_text
 from .._errors import OR_SKIP, SampleError, WebDatasetError, logger
 from .._media.audio import read_sound, write_sound
-from .._media.image import image_pixels, open_image
+from .._media.image import image_pixels, in_mode, open_image
+from .._media.resample import RESIZABLE_MODES, Pixels, resized_file, resized_image
+from .._media.resize import Resize
 from .._shards import references
 from .._shards.references import SCHEME, Reference
 from .._storage.access import Access
+from .._stream.identity import file_name
 
 LISTS = (datasets.List, datasets.LargeList)
 
@@ -45,6 +49,14 @@ class Member(dict[str, Any]):
 
     stream: dict[str, Any]
     """The fields of `values.STREAM_FACTS`."""
+
+
+class Frame(dict[str, Any]):
+    """An encoded image of a cached clip, with the seed that all its frames share."""
+
+    def __init__(self, value: dict[str, Any], seed: str) -> None:
+        super().__init__(value)
+        self.seed = seed
 
 
 class JsonText(str):
@@ -141,7 +153,7 @@ class OurMedia(Ours):
 
     def undecodable(self, value: dict[str, Any], error: Exception) -> SampleError:
         reference = Reference.parse(value["path"]) if is_reference(value) else None
-        member = reference.member if reference else value["path"]
+        member = _member_name(value["path"])
         return self.error_class(
             f"the member cannot be decoded: {type(error).__name__}: {error}",
             f"{bytes_remedy(member or '')}. Otherwise repair it (`webdataset-builder verify "
@@ -155,15 +167,78 @@ class OurMedia(Ours):
 
 
 class Image(OurMedia, datasets.Image):
-    """`datasets.Image`, with errors that name the member."""
+    """`datasets.Image` that can crop and resize as it decodes. The keywords are never saved.
+
+    Args:
+        size: A side, or `(height, width)`.
+        crop: `"center"`, `"random"`, or None to stretch the whole image.
+        scale: The share of the area that is kept: a number for `"center"`, a range for `"random"`.
+        flip: Whether to mirror half of the images.
+    """
 
     error_class = CorruptImageError
+    resize: Resize | None = None
+    is_frame = True
+    """Whether a cached list of these images is one clip. In a batch, each is another sample's."""
+
+    def __init__(
+        self,
+        *arguments: Any,
+        size: int | tuple[int, int] | None = None,
+        crop: str | None = "center",
+        scale: float | tuple[float, float] | None = None,
+        flip: bool = False,
+        **keywords: Any,
+    ) -> None:
+        super().__init__(*arguments, **keywords)
+        if size is None:
+            if (crop, scale, flip) != ("center", None, False):
+                raise ValueError("crop, scale and flip need a size, as in Image(size=224)")
+            return
+        self.resize = Resize.of(size, crop, scale, flip)
+        if self.mode not in (None, *RESIZABLE_MODES):
+            modes = ", ".join(RESIZABLE_MODES)
+            raise ValueError(f"With a size, mode must be None or one of {modes}, not {self.mode!r}")
+
+    def __eq__(self, other: object) -> bool:
+        return super().__eq__(other) and self.resize == getattr(other, "resize", None)
+
+    def __repr__(self) -> str:
+        keywords = vars(self.resize).items() if self.resize else ()
+        plain: str = super().__repr__()
+        return plain[:-1] + "".join(f", {k}={v!r}" for k, v in keywords) + ")"
+
+    def decode_example(self, value: Any, token_per_repo_id: Any = None) -> Any:
+        image = super().decode_example(value, token_per_repo_id)
+        if not self.resize or is_stored(value):
+            return image
+        return resized_image(image, self.resize, _seed_of(value)).image()  # It was a file's path.
 
     def _decode(self, value: dict[str, Any]) -> PIL.Image.Image:
-        return open_image(_bytes_of(value), self.mode)
+        image: Any
+        if self.resize:
+            pixels = self._resized(value, self.resize)
+            image = pixels.image()
+            image.resized_from = value, pixels.array
+        else:
+            image = open_image(_bytes_of(value), self.mode)
+            image.decoded_from = value
+        return image  # type: ignore[no-any-return]
 
     def pixels(self, value: dict[str, Any]) -> Any:
+        if self.resize:
+            return self._resized(value, self.resize).array
         return image_pixels(_bytes_of(value), self.mode)
+
+    def cast_image(self, image: PIL.Image.Image) -> PIL.Image.Image:
+        """For an image that a user's function has returned. It is not cropped a second time."""
+        value, image = getattr(image, "decoded_from", None), in_mode(image, self.mode)
+        if not self.resize or (value is None and (image.height, image.width) == self.resize.size):
+            return image
+        return resized_image(image, self.resize, _seed_of(value)).image()
+
+    def _resized(self, value: dict[str, Any], resize: Resize) -> Pixels:
+        return resized_file(_bytes_of(value), self.mode, resize, _seed_of(value))
 
 
 class Audio(OurMedia, datasets.Audio):
@@ -297,6 +372,19 @@ def is_reference(value: Any) -> bool:
 def is_stored(value: Any) -> bool:
     """Whether a value is a member's bytes or a reference to them, and not some other file."""
     return isinstance(value, dict) and (value.get("bytes") is not None or is_reference(value))
+
+
+def _seed_of(value: Any) -> str:
+    """What decides an image's random choices. Outside a stream, it is new at each read."""
+    if isinstance(value, Member):
+        facts = value.stream
+        member = _member_name(facts["first_frame"] or value["path"])
+        return f"{facts['seed']} {facts['epoch']} {file_name(facts['shard'] or '')}/{member}"
+    return value.seed if isinstance(value, Frame) else secrets.token_hex(8)
+
+
+def _member_name(path: str | None) -> str | None:
+    return Reference.parse(path).member if path and path.startswith(SCHEME) else path
 
 
 def _bytes_of(value: dict[str, Any]) -> bytes:

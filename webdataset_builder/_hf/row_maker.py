@@ -12,7 +12,7 @@ from .._errors import WebDatasetError
 from .decoding import Demand, Tokens, decode_all, decode_in_order, name_sample, pace_for
 from .features import Member, OurMedia
 from .tensors import Tensors
-from .values import Row, as_dicts, needs_decoding, one_array, python_values
+from .values import DecodeAll, Row, as_dicts, needs_decoding, one_array, python_values
 
 ROWS_AT_ONCE = 1024
 BYTES_AT_ONCE = 8 << 20
@@ -51,7 +51,8 @@ class RowMaker:
 
     def _encoded(self, table: pa.Table) -> list[Row]:
         types: dict[str, Any] = self._features or dict.fromkeys(table.column_names)
-        decode = partial(decode_all, tokens=self._tokens)
+        decode: DecodeAll = partial(decode_all, tokens=self._tokens)
+        decode = self._tensors.decode_all if self._tensors else decode
         columns = [
             python_values(one_array(table[name]), f, None if name in self._media else decode)
             for name, f in types.items()

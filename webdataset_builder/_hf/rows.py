@@ -7,14 +7,16 @@ itself. The state is that of the tables below, the rows handed out since, and th
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from .._errors import WebDatasetError
 from .._tar.keys import KEY, URL
 from .casts import cast_rows
 from .decoding import name_sample_in
+from .resizing import resized_rows, resizes, resizing_columns
 from .row_maker import RowMaker, Skipped
-from .source import adopted, sources_of
+from .source import adopted, nodes_below, sources_of
 from .states import Batch, Batches, Progress, Read, State
 from .steps import kind_of
 from .tables import cast, in_sizes, resumable
@@ -79,7 +81,22 @@ class Formatter:
         features, tensors = self._decoders()
         if features and not self.below.is_typed:
             rows = cast_rows(rows, features, self._node.token_per_repo_id)
-        return ((key, tensors.value(row)) for key, row in rows) if tensors else rows
+        elif resizes(features) and features != self.below.features:
+            rows = resized_rows(rows, features)
+        resized = _resized_columns(self._node)
+        return ((key, tensors.row(row, resized)) for key, row in rows) if tensors else rows
+
+    @property
+    def needs_gathering(self) -> bool:
+        """Whether the host would widen resized images as it gathers rows into batches."""
+        return self._format == "numpy" and bool(_resized_columns(self._node))
+
+    def gathered(self, rows: Iterator[Row], size: int, drops: bool) -> Generator[Row, None, None]:
+        tensors, resized = Tensors(self._format, None), _resized_columns(self._node)
+        while (some := list(islice(rows, size))) and (len(some) == size or not drops):
+            names = dict.fromkeys(name for row in some for name in row)
+            batch = {name: [row.get(name) for row in some] for name in names}
+            yield tensors.row(batch, resized, is_row=False)
 
     def tables(self, state: State) -> Batches:
         for table, after in in_sizes(self._batches(state), self._node.ex_iterable):
@@ -118,6 +135,11 @@ class Formatter:
         is_tensor = self._format and node.formatting.is_tensor
         tensors = Tensors(self._format, node.token_per_repo_id) if is_tensor else None
         return features and adopted(features, node), tensors
+
+
+def _resized_columns(node: Any) -> set[str]:
+    """Those that are resized anywhere in a chain. A `map` forgets their features."""
+    return set(resizing_columns(node.features)).union(*map(_resized_columns, nodes_below(node)))
 
 
 def _owing(reached: Callable[[], Any], owed: int) -> State:

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from . import tables
 from .interleave import interleaved
+from .resizing import resized_rows, resizes
 from .rows import Formatter
 from .source import ShardsIterable, nodes_below, sources_of
 from .states import Batches, Progress, Read, State, check_layout, copied, deferred
@@ -77,13 +78,21 @@ class Run(Link):
         node = _hosted(self.ex_iterable)
         node.load_state_dict(progress.read())
         progress.now, progress.is_hosted = partial(_live_state, node), True
-        yield from formatter.cast_rows(iter(node.ex_iterable)) if formatter else node
+        if formatter:
+            yield from formatter.cast_rows(iter(node.ex_iterable))
+        elif kind_of(node) == "MappedExamplesIterable" and resizes(node.features):
+            yield from resized_rows(node, node.features)
+        else:
+            yield from node
 
-    def tensor_batches(self) -> Generator[Row, None, None] | None:
-        """None unless whole columns can be converted at once."""
+    def tensor_batches(self, size: int, drops: bool) -> Generator[Row, None, None] | None:
+        """None where the host is to gather our rows into batches."""
         formatter = _formatter(self.ex_iterable)
-        is_fast = formatter and formatter.converts_columns
-        return formatter.tensor_batches(self._checked_progress()) if formatter and is_fast else None
+        if formatter and formatter.converts_columns:
+            return formatter.tensor_batches(self._checked_progress())
+        if formatter and formatter.needs_gathering:
+            return formatter.gathered((row for _, row in self), size, drops)
+        return None
 
     def _checked_progress(self) -> Progress:
         check_layout(self._state_dict.read(), _start(self.ex_iterable))

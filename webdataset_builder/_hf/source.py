@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from .._stream.checkpoint import Checkpoint
 from .._stream.stream import Stream
+from .._tar.keys import URL
 from . import host
 from .features import Origin, adopt
 from .schemas import conformed
@@ -35,6 +36,8 @@ class ShardsIterable(host.Node):
         self.stream, self.origin, self.has_tables = stream, origin, has_tables
         self._features = features
         self._takes_epoch = False
+        self.epoch = 0
+        """That of `set_epoch`. The stream's own stays 0 where `take` or `skip` pins its order."""
         self._sleep_on_threads_shutdown = False
 
     @property
@@ -66,12 +69,15 @@ class ShardsIterable(host.Node):
 
     def batches(self, state: State) -> Batches:
         schema = self._features.arrow_schema
-        facts = {"skips": self.skips, "refills": self.stream.refills}
+        options = self.stream.reader.options
+        facts = {"skips": self.skips, "refills": self.stream.refills, "seed": str(options.seed)}
         with closing(self.stream.batches(self.stream.checkpoint(state))) as batches:
             # At exit, Python would close an unfinished pass only after emptying our modules.
             weakref.finalize(batches, _close, weakref.ref(batches))
             for batch in batches:
-                table = tagged(conformed(batch.table, self._features, schema), facts)
+                epoch = self.epoch + (batch.after(1).repeats if options.repeat else 0)
+                table = conformed(batch.table, self._features, schema)
+                table = tagged(table, batch.table[URL], facts | {"epoch": epoch})
                 yield Batch(table, partial(self._state_after, batch.after))
 
     def _state_after(self, after: Callable[[int], Checkpoint], rows: int) -> State:
@@ -111,7 +117,9 @@ class ShardsIterable(host.Node):
         return self._over(self.stream.resharded())
 
     def _over(self, stream: Stream) -> "ShardsIterable":
-        return ShardsIterable(stream, self._features, self.origin, self.has_tables)
+        source = ShardsIterable(stream, self._features, self.origin, self.has_tables)
+        source.epoch = self.epoch
+        return source
 
 
 def _close(reference: Callable[[], Any]) -> None:

@@ -104,6 +104,20 @@ class Filter(Step):
         return table.filter(mask), np.flatnonzero(mask)
 
 
+class Fold(Step):
+    """Makes each table one row of lists. The host's `batch` would take the tags off its media."""
+
+    def __init__(self, ex_iterable: Any, features: datasets.Features) -> None:
+        super().__init__(ex_iterable)
+        self._features, self._schema = features, features.arrow_schema
+
+    def apply(self, table: pa.Table) -> tuple[pa.Table, Ints]:
+        table = cast_table(table, self._features, self._schema)
+        offsets = pa.array([0, len(table)], pa.int32())
+        columns = [pa.ListArray.from_arrays(offsets, one_array(c)) for c in table.columns]
+        return pa.table(columns, table.column_names), np.array([len(table) - 1])
+
+
 class Align(Step):
     """Brings one dataset of a join to the features of the join.
 

@@ -15,10 +15,11 @@ from . import cached, host, second_split
 from .features import adopt, as_export, origin_of
 from .lengths import row_count
 from .patches import Stock, Wrappers
+from .resizing import resizes
 from .run import Run
 from .source import adopted, sources_of
 from .states import Progress, State
-from .steps import Filter, Rename, aligned
+from .steps import Filter, Fold, Rename, aligned
 from .values import holds_media
 
 
@@ -51,10 +52,14 @@ class IterableDataset(datasets.IterableDataset):
         saved, live = self._starting_state_dict, vars(self).get("_state_dict")
         self._starting_state_dict: dict[str, Any] | None = None
         try:
-            return Run(super()._prepare_ex_iterable_for_iteration(*arguments, **keywords))
+            run = Run(super()._prepare_ex_iterable_for_iteration(*arguments, **keywords))
         finally:
             self._starting_state_dict = saved
             self._state_dict = live
+        if self.epoch:  # Then the parent has copied the sources.
+            for source in sources_of(run):
+                source.epoch = self.epoch
+        return run
 
     def _starting_state(self) -> dict[str, Any]:
         saved = self._starting_state_dict
@@ -98,7 +103,7 @@ class IterableDataset(datasets.IterableDataset):
         self, batch_size: int, drop_last_batch: bool = False, *more: Any, **keywords: Any
     ) -> Iterator[Any]:
         run = self._prepare_ex_iterable_for_iteration(batch_size, drop_last_batch)
-        fast = None if more or keywords else run.tensor_batches()
+        fast = None if more or keywords else run.tensor_batches(batch_size, drop_last_batch)
         batches = fast or super().iter(batch_size, drop_last_batch, *more, **keywords)
         handed_out = self.state_dict()
         with closing(batches):
@@ -141,6 +146,16 @@ class IterableDataset(datasets.IterableDataset):
                 )
         known = function, with_indices, input_columns, batched, batch_size, fn_kwargs
         return super().filter(*known, *more, **keywords)
+
+    def batch(self, *arguments: Any, **keywords: Any) -> Any:
+        batched = super().batch(*arguments, **keywords)
+        given = inspect.signature(super().batch).bind(*arguments, **keywords).arguments
+        is_plain = given.keys() <= {"batch_size", "drop_last_batch"}
+        if not (is_plain and self._formatting and self._has_tables and resizes(self.info.features)):
+            return batched
+        rebatched = host.find("iterable_dataset:RebatchedArrowExamplesIterable")
+        step = Fold(rebatched(self._ex_iterable, **given), self.info.features)
+        return self._after(step, batched.info.features)
 
     def decode(self, enable: bool = True, num_threads: Any = 0, *more: Any, **keywords: Any) -> Any:
         """Stock's threads are a `map`. Tables have our threads, and decoded rows need none."""

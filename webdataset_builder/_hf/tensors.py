@@ -2,9 +2,10 @@
 
 The results are those of `datasets`, which converts each row and then each batch of rows once more.
 This spares its walk through every value, and converts whole columns where they are regular.
+The second conversion widens NumPy's integers. Resized images are exempt from it.
 """
 
-from functools import partial
+from collections.abc import Container
 from typing import Any
 
 import datasets
@@ -14,7 +15,8 @@ import pyarrow as pa
 from . import host
 from .decoding import Tokens, decode_all, decode_in_order, pace_for
 from .features import Image, is_stored
-from .values import array_layout, needs_decoding, python_values
+from .resizing import resizes
+from .values import Row, array_layout, holds_media, needs_decoding, python_values
 
 FAST_FORMATS = ("torch", "jax", "numpy")
 
@@ -33,21 +35,46 @@ class Tensors:
         if cls is list:
             return self._formatter._consolidate([self.value(item, is_row) for item in value])
         if cls is _Pixels:
-            return self._image(value.array)
+            return self._wrapped(value.array)
         if cls is np.ndarray and value.ndim == 1 and is_row and self._format == "numpy":
             return value if value.dtype != object else self._formatter._recursive_tensorize(value)
         if cls in (int, float, bool):
             return self._formatter._tensorize(value)
         return self._formatter._recursive_tensorize(value)
 
+    def row(self, row: Row, resized: Container[str], is_row: bool = True) -> Any:
+        """`value` of a row or batch, in which the columns in `resized` may be arrays already."""
+
+        def marked(value: Any) -> Any:
+            if isinstance(value, list):
+                return list(map(marked, value))
+            is_pixels = isinstance(value, np.ndarray) and value.dtype == np.uint8
+            return _Pixels(value) if is_pixels else value
+
+        if resized and self._format == "numpy":
+            row = {name: marked(value) if name in resized else value for name, value in row.items()}
+        return self.value(row, is_row)
+
     def decode(self, value: Any, feature: Any) -> Any:
         """A decoded member for `value`. Images skip Pillow's object where they can."""
-        if _gives_pixels(feature) and is_stored(value) and self._format in FAST_FORMATS:
-            pixels = feature.guarded(feature.pixels, value)
-            return None if pixels is None else _Pixels(pixels)
-        return feature.decode_example(value, token_per_repo_id=self._tokens)
+        if not (_gives_pixels(feature) and is_stored(value) and self._format in FAST_FORMATS):
+            return feature.decode_example(value, token_per_repo_id=self._tokens)
+        if (pixels := self._pixels(value, feature)) is None:
+            return None
+        if feature.resize:  # A DataLoader then stacks rows by plain copies.
+            pixels = np.ascontiguousarray(pixels)
+        return _Pixels(np.require(pixels, requirements="W"))
+
+    def decode_all(self, values: list[Any], feature: Any) -> Any:
+        """Decoded members for `value`. Any slice of resized images is one array already."""
+        is_fast = _gives_pixels(feature) and feature.resize and self._format in FAST_FORMATS
+        if is_fast and all(is_stored(value) and not feature.skips(value) for value in values):
+            return self._images(values, feature)
+        return decode_all(values, feature, self._tokens)
 
     def column(self, array: pa.Array, feature: Any) -> Any:
+        if resizes(feature) and holds_media(feature):
+            return self.value(python_values(array, feature, self.decode_all))
         block = None if array.null_count else _block(array, feature)
         if block is not None and (self._format != "jax" or _fits_jax(block)):
             column = self._formatter._tensorize(block)
@@ -55,46 +82,40 @@ class Tensors:
         if _gives_pixels(feature) and needs_decoding(feature):
             values = python_values(array, feature)
             if all(map(is_stored, values)):
-                return self._images(values, feature)
-        return self._batch(python_values(array, feature, partial(decode_all, tokens=self._tokens)))
+                images = self._images(values, feature)
+                return self._batch(images) if isinstance(images, list) else self.value(images)
+        return self._batch(python_values(array, feature, self.decode_all))
 
     def _batch(self, values: list[Any]) -> Any:
         if self._format == "numpy":
             return self.value([self.value(value) for value in values], is_row=False)
         return self.value(values)
 
-    def _images(self, values: list[Any], feature: Image) -> Any:
+    def _images(self, values: list[Any], feature: Image) -> "_Pixels | list[_Pixels]":
         """Images of one shape are decoded straight into their batch."""
-        first = self._laid_out(self.decode(values[0], feature).array)
-        widened = {"i": np.int64, "u": np.int64}.get(first.dtype.kind, first.dtype)
-        block = np.empty(
-            (len(values), *first.shape), widened if self._format == "numpy" else first.dtype
-        )
+        first = self._pixels(values[0], feature)
+        widens = self._format == "numpy" and first.dtype.kind in "iu" and not feature.resize
+        block = np.empty((len(values), *first.shape), np.int64 if widens else first.dtype)
 
-        def decode_into(number: int) -> Any:
-            pixels = self.decode(values[number], feature)
-            laid_out = self._laid_out(pixels.array)
-            if (laid_out.shape, laid_out.dtype) != (first.shape, first.dtype):
-                return pixels
-            block[number] = laid_out
+        def decode_into(number: int) -> _Pixels | None:
+            pixels = self._pixels(values[number], feature)
+            if (pixels.shape, pixels.dtype) != (first.shape, first.dtype):
+                return _Pixels(np.require(pixels, requirements="W"))
+            block[number] = pixels
             return None
 
         block[0] = first
         pace = pace_for(values[:1], feature.origin)
         odd = [None, *decode_in_order(decode_into, range(1, len(values)), pace)]
         if not any(odd):
-            return self._wrapped(block)
-        images = [
-            self._image(pixels.array) if pixels else self._wrapped(block[number].copy())
-            for number, pixels in enumerate(odd)
-        ]
-        return self.value(images, is_row=False) if self._format == "numpy" else images
+            return _Pixels(block)
+        return [pixels or _Pixels(block[number].copy()) for number, pixels in enumerate(odd)]
 
-    def _image(self, pixels: Any) -> Any:
-        return self._wrapped(self._laid_out(pixels if pixels.flags.writeable else pixels.copy()))
-
-    def _laid_out(self, pixels: Any) -> Any:
-        return np.atleast_3d(pixels).transpose(2, 0, 1) if self._format == "torch" else pixels
+    def _pixels(self, value: Any, feature: Image) -> Any:
+        """With their axes in the format's order. None if the member is corrupt and skipped."""
+        pixels = feature.guarded(feature.pixels, value)
+        is_turned = self._format == "torch" and pixels is not None
+        return np.atleast_3d(pixels).transpose(2, 0, 1) if is_turned else pixels
 
     def _wrapped(self, array: Any) -> Any:
         if self._format == "torch":
@@ -110,10 +131,13 @@ class Tensors:
 
 
 class _Pixels:
-    """Tells an image, which keeps its dtype, from an array, which takes the format's default."""
+    """Tells images, which keep their dtype, from an array, which takes the format's default."""
 
     def __init__(self, array: Any) -> None:
         self.array = array
+
+    def __getitem__(self, key: int | slice) -> "_Pixels":
+        return _Pixels(self.array[key])
 
 
 def _gives_pixels(feature: Any) -> bool:

@@ -20,7 +20,17 @@ DecodeAll = Callable[[list[Any], Any], list[Any]]
 
 # Inside a stream, each media value carries these facts about the stream that it came from.
 # They become `Member.stream`, and are taken off before a table reaches a user.
-STREAM_FACTS = pa.struct({"skips": pa.bool_(), "refills": pa.bool_()})
+STREAM_FACTS = pa.struct(
+    {
+        "skips": pa.bool_(),
+        "refills": pa.bool_(),
+        # The rest decides the random choices of `Image`.
+        "seed": pa.string(),
+        "epoch": pa.int64(),
+        "shard": pa.string(),
+        "first_frame": pa.string(),  # In a list, the path of its first item. Otherwise null.
+    }
+)
 TAGGED_MEDIA = pa.struct([*MEDIA_STORAGE, ("stream", STREAM_FACTS)])
 
 
@@ -72,18 +82,63 @@ def _member(value: Row, stream: dict[str, Any] | None) -> Row:
     return member
 
 
-def tagged(table: pa.Table, facts: dict[str, Any]) -> pa.Table:
-    """The table with `facts` in each of its media values."""
-    scalar = pa.scalar(facts, STREAM_FACTS)
+def tagged(table: pa.Table, urls: pa.ChunkedArray, facts: dict[str, Any]) -> pa.Table:
+    """The table with `facts` and its row's URL in each media value, also in lists of media."""
 
-    def tag(media: pa.StructArray) -> pa.StructArray:
-        return _struct([*media.flatten(), pa.repeat(scalar, len(media))], TAGGED_MEDIA, media)
+    def tag(media: pa.StructArray, shards: pa.Array, first_frames: pa.Array) -> pa.StructArray:
+        types = {field.name: field.type for field in STREAM_FACTS}
+        found = {n: pa.repeat(pa.scalar(v, types[n]), len(media)) for n, v in facts.items()}
+        found |= {"shard": shards.cast(pa.string()), "first_frame": first_frames}
+        stream = pa.StructArray.from_arrays([found[n] for n in types], fields=list(STREAM_FACTS))
+        return _struct([*media.flatten(), stream], TAGGED_MEDIA, media)
 
-    return change_columns(table, MEDIA_STORAGE, tag)
+    for number, field in enumerate(table.schema):
+        if field.type == MEDIA_STORAGE:
+            nothing = pa.nulls(len(table), pa.string())
+            column = tag(one_array(table.column(number)), one_array(urls), nothing)
+        elif pa.types.is_list(field.type) and field.type.value_type == MEDIA_STORAGE:
+            lists = one_array(table.column(number))
+            media, lengths = lists.flatten(), _lengths(lists)
+            rows = np.arange(len(lists)).repeat(lengths)
+            first_frames = media.flatten()[1].take((lengths.cumsum() - lengths)[rows])
+            column = _lists_of(tag(media, one_array(urls).take(rows), first_frames), lists)
+        else:
+            continue
+        table = table.set_column(number, field.name, column)
+    return table
 
 
 def untagged(table: pa.Table) -> pa.Table:
-    return change_columns(table, TAGGED_MEDIA, lambda m: _struct(m.flatten()[:2], MEDIA_STORAGE, m))
+    def untag(array: pa.Array) -> pa.Array:
+        if array.type == TAGGED_MEDIA:
+            return _struct(array.flatten()[:2], MEDIA_STORAGE, array)
+        return _lists_of(untag(array.flatten()), array)
+
+    for type_ in {type_ for type_ in table.schema.types if _holds_tags(type_)}:
+        table = change_columns(table, type_, untag)
+    return table
+
+
+def differs_by_tags(found: pa.DataType, wanted: pa.DataType) -> bool:
+    if pa.types.is_list(found) and pa.types.is_list(wanted):
+        return differs_by_tags(found.value_type, wanted.value_type)
+    return bool(found == TAGGED_MEDIA and wanted == MEDIA_STORAGE)
+
+
+def _holds_tags(type_: pa.DataType) -> bool:
+    if pa.types.is_list(type_):
+        return _holds_tags(type_.value_type)
+    return bool(type_ == TAGGED_MEDIA)
+
+
+def _lengths(lists: pa.ListArray) -> Ints:
+    lengths: Ints = pc.list_value_length(lists).fill_null(0).to_numpy()
+    return lengths
+
+
+def _lists_of(items: pa.Array, like: pa.ListArray) -> pa.ListArray:
+    offsets = pa.array(np.append(0, _lengths(like).cumsum()), pa.int32())
+    return pa.ListArray.from_arrays(offsets, items, mask=like.is_null())
 
 
 def change_columns(

@@ -1,6 +1,7 @@
 """Images: Pillow's pixels, turned upright."""
 
 import io
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -11,35 +12,83 @@ import simplejpeg
 from numpy.typing import NDArray
 
 ORIENTATION = PIL.ExifTags.Base.Orientation
+# The orientations that swap the axes, and those under which an upright axis is stored backwards.
+SIDEWAYS, RIGHT_TO_LEFT, BOTTOM_TO_TOP = (5, 6, 7, 8), (2, 3, 6, 7), (3, 4, 7, 8)
 JPEG_MAGIC, PNG_MAGIC = b"\xff\xd8", b"\x89PNG\r\n\x1a\n"
 # JPEG's markers. APP1 holds EXIF and XMP.
 APP1, START_OF_SCAN = 0xE1, 0xDA
 
 
 def open_image(data: bytes, mode: str | None) -> PIL.Image.Image:
-    image = _opened(data)
-    if image.format == "EPS":
-        raise ValueError("PostScript is a program, and data is never executed")
-    # One call decodes it all: each return from the decoder has to wait for the GIL.
-    image.decodermaxblock = max(len(data), 1 << 16)  # type: ignore[attr-defined]
-    image.load()
-    image = _upright(image)
+    image = _loaded(_opened(data), data)
     # With this, `write` can store the file itself, if the pixels are still the same by then.
     image.original_file = data  # type: ignore[attr-defined]
+    return in_mode(image, mode)
+
+
+def in_mode(image: PIL.Image.Image, mode: str | None) -> PIL.Image.Image:
     return image.convert(mode) if mode and mode != image.mode else image
 
 
 def image_pixels(data: bytes, mode: str | None) -> NDArray[np.generic]:
     """`np.asarray(open_image(data, mode))`, by a shorter way for plain colour JPEGs."""
+    pixels = plain_jpeg_pixels(data, mode)
+    return np.asarray(open_image(data, mode)) if pixels is None else pixels
+
+
+def plain_jpeg_pixels(data: bytes, mode: str | None) -> NDArray[np.uint8] | None:
+    """None for any image but a flawless colour JPEG that is upright and wanted as RGB."""
     if mode in (None, "RGB") and _is_plain_jpeg(data):
         try:
             height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
             if colours == "YCbCr" and height * width <= (PIL.Image.MAX_IMAGE_PIXELS or np.inf):
-                pixels: NDArray[np.generic] = simplejpeg.decode_jpeg(data, "RGB")
+                pixels: NDArray[np.uint8] = simplejpeg.decode_jpeg(data, "RGB")
                 return pixels
         except (ValueError, KeyError):
             pass  # Whether a flawed JPEG can be read is for Pillow to say.
-    return np.asarray(open_image(data, mode))
+    return None
+
+
+def jpeg_size(data: bytes) -> tuple[int, int] | None:
+    """The height and width that a colour or grey JPEG is stored in."""
+    try:
+        height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
+    except (ValueError, KeyError):
+        return None
+    return (height, width) if colours in ("YCbCr", "Gray") else None
+
+
+class ShrinkableJpeg:
+    """A JPEG that is not decoded yet. Raises if its header or its EXIF block is flawed."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data, self._image = data, _opened(data)
+        self._orientation = self._image.getexif().get(ORIENTATION)
+        width, height = self._image.size
+        self.upright_size = (height, width) if self._orientation in SIDEWAYS else (width, height)
+
+    def shrunk(self, factor: int) -> tuple[PIL.Image.Image, float, float]:
+        """The upright image at 1/`factor` of its size, and its padding at the left and the top.
+
+        The decoder rounds the size up by padding the right and the bottom, which turning may move.
+        """
+        width, height = self._image.size
+        self._image.draft(None, (width // factor, height // factor))
+        if self._image.size != (math.ceil(width / factor), math.ceil(height / factor)):
+            raise ValueError(f"the decoder does not shrink this image by {factor}")
+        image = _loaded(self._image, self._data)
+        across, down = (-side % factor / factor for side in self.upright_size)
+        left = across if self._orientation in RIGHT_TO_LEFT else 0
+        return image, left, down if self._orientation in BOTTOM_TO_TOP else 0
+
+
+def _loaded(image: PIL.Image.Image, data: bytes) -> PIL.Image.Image:
+    if image.format == "EPS":
+        raise ValueError("PostScript is a program, and data is never executed")
+    # One call decodes it all: each return from the decoder has to wait for the GIL.
+    image.decodermaxblock = max(len(data), 1 << 16)  # type: ignore[attr-defined]
+    image.load()
+    return _upright(image)
 
 
 def _opened(data: bytes) -> PIL.Image.Image:

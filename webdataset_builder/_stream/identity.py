@@ -42,7 +42,7 @@ class Identity:
             self._settings["join"] = _join_digest(reader, shards)
         self._urls = [shard.url for shard in shards]
         self._facts: dict[str, list[Any]] = {
-            "name": list(map(_name, self._urls)),
+            "name": list(map(file_name, self._urls)),
             "size": list(map(reader.storage.free_size, self._urls)),
             "count": [shard.count if are_counted else None for shard in shards],
         }
@@ -126,7 +126,7 @@ def plain(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
-def _name(url: str) -> str:
+def file_name(url: str) -> str:
     """The file's own name, without a signature."""
     path = url.partition("::")[0]
     path = path.partition("?")[0] if path.startswith(("http://", "https://")) else path
@@ -137,7 +137,7 @@ def _name(url: str) -> str:
 def _join_digest(reader: Reader, shards: Sequence[Shard]) -> str:
     """Side files are known by their names, and by the content of the first, so they may move."""
     files = [shard.side for shard in shards if isinstance(shard.side, SideFile)]
-    names = [_name(file.url) for file in files if not file.is_shared]
+    names = [file_name(file.url) for file in files if not file.is_shared]
     return _digest([names, [reader.side_digest(shard) for shard in shards[:1]]])
 
 
