@@ -39,12 +39,13 @@ def ordered_map(
     items: Iterable[T],
     threads: int,
     is_light: Callable[[T], bool] = lambda _: False,
+    ahead: int = 0,
 ) -> Generator[R, None, None]:
-    """`map` on threads, a bounded number of items ahead. Errors keep their place in the order.
+    """`map` on threads, one item ahead for each or `ahead` in all. Errors keep their place.
 
     A light item, which is not worth handing over, is done at once if nothing waits before it.
     """
-    if threads == 1:
+    if threads == 1 and not ahead:
         yield from map(function, items)
         return
     pool = ThreadPoolExecutor(threads, thread_name_prefix="webdataset_builder")
@@ -64,7 +65,7 @@ def ordered_map(
                 yield function(item)
                 continue
             pending.append(pool.submit(function, item))
-            while pending and (len(pending) > threads or pending[0].done()):
+            while pending and (len(pending) > (ahead or threads) or pending[0].done()):
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()

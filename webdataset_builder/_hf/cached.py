@@ -40,7 +40,7 @@ from .resizing import (
     with_resizing,
 )
 from .tensors import FAST_FORMATS, Tensors
-from .values import change_columns, holds_media, json_as_text, one_array
+from .values import change_columns, holds_media, json_as_text
 
 # A saved dataset of ours describes its version so, followed by the JSON list of the columns that
 # were loaded with on_error="skip". Saved features are stock's, and have no room for a mark.
@@ -151,16 +151,7 @@ class Dataset(datasets.Dataset):
         if not (table and all(features[name].decode for name in fused)):
             return super()._getitem(key)
         batch = super()._getitem(key, format_columns=[n for n in shown if n not in fused])
-        tensors = Tensors(self._format_type, None)
-        try:
-            batch |= {
-                name: tensors.column(one_array(table[name]), features[name]) for name in fused
-            }
-        except WebDatasetError as error:
-            name_sample_in(
-                error, table.select([n for n in (KEY, URL) if n in features]).to_pydict()
-            )
-            raise
+        batch |= Tensors(self._format_type, None).columns(table, features, fused)
         return {name: batch[name] for name in features if name in batch}
 
     @wraps(datasets.Dataset.batch)

@@ -10,10 +10,8 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from .._errors import WebDatasetError
-from .._tar.keys import KEY, URL
+from .._threads import ordered_map
 from .casts import cast_rows
-from .decoding import name_sample_in
 from .resizing import resized_rows, resizes, resizing_columns
 from .row_maker import RowMaker, Skipped
 from .source import adopted, nodes_below, sources_of
@@ -21,7 +19,7 @@ from .states import Batch, Batches, Progress, Read, State
 from .steps import kind_of
 from .tables import cast, in_sizes, resumable
 from .tensors import FAST_FORMATS, Tensors
-from .values import Row, one_array, untagged
+from .values import Row, untagged
 
 
 class Formatter:
@@ -109,18 +107,21 @@ class Formatter:
         return bool(is_fast) and not any(source.skips for source in sources_of(self.below))
 
     def tensor_batches(self, progress: Progress) -> Generator[Row, None, None]:
+        """The next batch's images are decoded while this one's other columns are made and used."""
         features, tensors = self._decoders()
         assert features and tensors
-        for batch in in_sizes(self._batches(progress.read()), self._node.ex_iterable):
-            table = batch.table
-            try:
-                columns = {n: tensors.column(one_array(table[n]), f) for n, f in features.items()}
-            except WebDatasetError as error:
-                names = [name for name in (KEY, URL) if name in features]
-                name_sample_in(error, table.select(names).to_pydict())
-                raise
-            progress.follow(batch)
-            yield columns
+        early = [name for name, feature in features.items() if tensors.suits_ahead(feature)]
+        late = [name for name in features if name not in early]
+
+        def with_images(batch: Batch) -> tuple[Batch, Row]:
+            return batch, tensors.columns(batch.table, features, early)
+
+        batches = in_sizes(self._batches(progress.read()), self._node.ex_iterable)
+        with closing(ordered_map(with_images, batches, 1, ahead=1 if early else 0)) as started:
+            for batch, columns in started:
+                columns |= tensors.columns(batch.table, features, late)
+                progress.follow(batch)
+                yield {name: columns.pop(name) for name in features}
 
     def _batches(self, state: State) -> Batches:
         def nest(below: State, rows: int) -> State:

@@ -12,11 +12,14 @@ import datasets
 import numpy as np
 import pyarrow as pa
 
+from .._errors import WebDatasetError
+from .._tar.keys import KEY, URL
+from .._threads import thread_count
 from . import host
-from .decoding import Tokens, decode_all, decode_in_order, pace_for
+from .decoding import Tokens, decode_all, decode_in_order, name_sample_in, pace_for
 from .features import Image, is_stored
 from .resizing import resizes
-from .values import Row, array_layout, holds_media, needs_decoding, python_values
+from .values import Row, array_layout, holds_media, needs_decoding, one_array, python_values
 
 FAST_FORMATS = ("torch", "jax", "numpy")
 
@@ -72,7 +75,20 @@ class Tensors:
             return self._images(values, feature)
         return decode_all(values, feature, self._tokens)
 
-    def column(self, array: pa.Array, feature: Any) -> Any:
+    def suits_ahead(self, feature: Any) -> bool:
+        """Whether a batch of these may be made ahead. NumPy's of `int64` would be too large."""
+        is_small = self._format != "numpy" or resizes(feature)
+        is_image = _gives_pixels(feature) and needs_decoding(feature)
+        return is_image and is_small and thread_count(feature.origin.num_threads) > 1
+
+    def columns(self, table: pa.Table, features: datasets.Features, names: list[str]) -> Row:
+        try:
+            return {name: self._column(one_array(table[name]), features[name]) for name in names}
+        except WebDatasetError as error:
+            name_sample_in(error, {n: table[n].to_pylist() for n in (KEY, URL) if n in features})
+            raise
+
+    def _column(self, array: pa.Array, feature: Any) -> Any:
         if resizes(feature) and holds_media(feature):
             return self.value(python_values(array, feature, self.decode_all))
         block = None if array.null_count else _block(array, feature)
