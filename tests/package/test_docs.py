@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import webdataset_builder
+from tests.corpora.layouts import img2dataset
 from tests.servers import serve_hub
 from tests.support import image_bytes, text_members, write_tar
 from webdataset_builder._cli.main import main
@@ -51,6 +52,8 @@ def write_clips():
 def test_python_examples_run(page, scratch):
     if "clips/" in page.read_text():
         write_clips()
+    if "img2dataset/" in page.read_text():
+        img2dataset(Path("img2dataset"))
     namespace = {"__name__": "example"}
     shutil.copytree("shards", "hub/org/repo")
     with serve_hub(Path("hub").absolute()):

@@ -5,8 +5,10 @@
 import gzip
 import json
 import os
+import pickle
 import subprocess
 import sys
+import zlib
 from itertools import islice
 
 import datasets
@@ -208,11 +210,41 @@ def test_a_shard_without_an_index_is_downloaded_once_a_pass_and_counted_once(tmp
     size = os.path.getsize(write_tar(tmp_path / "a.tar", scored(range(40), 100_000)))
     options = {"streaming": True, "filters": GOOD, "infer_samples": 1}
     ds = ours(server.url("a.tar"), **options)
-    inference = server.bytes_sent
     server.forget()
     assert keys(ds) == good(40) and server.bytes_sent <= size
     for scans in (1, 0):
         server.forget()
         assert len(ours(server.url("a.tar"), world_size=2, **options)) == 6
         gets = [r for r in server.requests if r.method == "GET" and r.path.endswith(".tar")]
-        assert len(gets) == 1 + scans, inference
+        assert len(gets) == 1 + scans
+
+
+def test_a_gathered_column_is_a_list_to_a_filter(stream):
+    members = {"a.10.cls": b"1", "a.2.cls": b"7", "b.10.cls": b"7", "b.2.cls": b"1"}
+    filters = pc.list_element(pc.field("all"), 0) == 7
+    assert stream.column("all", members, columns={"all": "*.cls"}, filters=filters) == [[7, 1]]
+
+
+def test_references_processes_and_pickles(tmp_path):
+    urls = [
+        write_tar(tmp_path / f"{s}.tar", {f"{s}{n}.png": image_bytes(size=(n, 1)) for n in (1, 2)})
+        for s in "ab"
+    ]
+    side = pa.table({"key": ["a1", "a2", "b2"], "tag": ["x", "y", "y"]})
+    options = {"join": side, "filters": pc.match_substring(pc.field("tag"), "y")}
+    cached = ours(urls, media="reference", num_proc=2, **options)
+    assert [row["png"].width for row in cached] == [2, 2]
+    assert keys(pickle.loads(pickle.dumps(ours(urls, streaming=True, **options)))) == ["a2", "b2"]
+
+
+def test_the_kept_verdict_has_version_1_and_is_made_again_if_damaged(tmp_path):
+    url = write_tar(tmp_path / "a.tar", scored(range(10)))
+    options = {"streaming": True, "filters": GOOD, "shuffle": 2, "cache_dir": tmp_path / "cache"}
+    assert len(ours(url, **options)) == 3
+    [path] = tmp_path.glob("cache/webdataset_subsets/v1/*/*.json.z")
+    stored = json.loads(zlib.decompress(path.read_bytes()))
+    assert stored == {"version": 1, "count": 10, "kept": "01c0", "problems": {}}
+    path.write_bytes(zlib.compress(json.dumps(stored | {"kept": "8000"}).encode()))
+    assert keys(ours(url, **options)) == ["0000"]
+    path.write_bytes(path.read_bytes()[:-1])
+    assert len(ours(url, **options)) == 3

@@ -5,6 +5,8 @@
 import gzip
 import json
 import shutil
+from datetime import datetime
+from decimal import Decimal
 from itertools import islice
 
 import datasets
@@ -14,7 +16,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.reader.routes import cached, mode, stream  # noqa: F401
-from tests.servers import serve
+from tests.servers import serve, serve_hub
 from tests.support import image_bytes, keys, npy_bytes, ours, write_tar
 from webdataset_builder import SampleError, SchemaError, ShardError
 from webdataset_builder._cli.main import main
@@ -170,3 +172,28 @@ def test_counting_by_a_side_column_reads_neither_the_shard_nor_other_columns(tmp
         assert len(ds) == 2 and server.bytes_sent < 100_000
         ranges = [r.headers.get("Range") for r in server.requests if r.path == "/shard-1.tar"]
         assert not any(ranges), ranges
+
+
+def test_parquets_own_types_arrive_exactly(stream):
+    columns = {
+        "word": pa.array(["a"]).dictionary_encode(),
+        "when": pa.array([datetime(2020, 1, 2)], pa.timestamp("ms")),
+        "price": [Decimal("1.10")],
+        "large": pa.array([2**64 - 1], pa.uint64()),
+        "nested": [{"none": None, "tags": [], "n": 2**60}],
+    }
+    table = pa.table({"key": ["000"], **columns})
+    [row] = stream.rows(texts([0]), join=table, filters=[("when", "<", datetime(2021, 1, 1))])
+    assert {name: row[name] for name in columns} == table.drop_columns("key").to_pylist()[0]
+
+
+def test_side_files_on_the_hub_cost_no_request_until_they_are_read(tmp_path):
+    folder = tmp_path / "org" / "repo"
+    for number, shard in enumerate(SHARDS):
+        write_tar(folder / f"shard-{number}.tar", shard)
+    parquet_files(folder, side(range(4)), side(range(4, 8)))
+    with serve_hub(tmp_path) as hub:
+        files = "hf://datasets/org/repo/*."
+        ds = ours(files + "tar", join=files + "parquet", streaming=True, infer_samples=1)
+        assert not [r for r in hub.requests if r.path.endswith("shard-1.parquet")]
+        assert [row["caption"] for row in ds] == [f"new {n}" for n in range(8)]

@@ -1,6 +1,9 @@
 """A chunk of samples with their bytes, and the values of its members."""
 
+import re
 from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +15,7 @@ from .._tar.buffers import Bytes, Ints, gather
 from .._tar.members import FILE, SPARSE, Members, name_text
 from .._tar.samples import Samples
 from .paths import ABSENT, array_at, value_at
-from .selection import Lift, Selection
+from .selection import REMEMBERED_FIELDS, Lift, Selection
 from .types import Type, type_of, unlabelled
 
 # The type that a fast path is tried with comes from this many of the members.
@@ -78,6 +81,14 @@ class Decoder:
         """Which of these rows, which ascend, is the first of its sample."""
         return np.diff(self.samples.owner[rows], prepend=-1) != 0
 
+    def in_natural_order(self, rows: Ints) -> Ints:
+        """By sample, and within a sample by field."""
+        samples, codes = self.samples, np.unique(self.samples.field[rows]).tolist()
+        rank = np.zeros(len(samples.fields), np.int64)
+        rank[sorted(codes, key=lambda code: _natural(samples.fields[code]))] = range(len(codes))
+        ordered: Ints = rows[np.lexsort((rank[samples.field[rows]], samples.owner[rows]))]
+        return ordered
+
     def readable(self, rows: Ints, is_referenced: bool = False) -> Ints:
         members, limit = self.samples.members, self.selection.size_limit
         bad = members.kind[rows] != FILE
@@ -109,6 +120,8 @@ class Decoder:
 
     def values(self, column: str) -> dict[int, Any]:
         """A column's values by row, one a sample. Fields come before paths, and null comes last."""
+        if column in self.selection.patterns:
+            return self._lists(column)
         sources, owner = self._sources(column), self.samples.owner.tolist()
         found = [
             (bool(path), row, value)
@@ -125,7 +138,7 @@ class Decoder:
     def quick_values(self, column: str) -> Typed | None:
         """The fast path of `values`. Integers that stand among floats come as floats."""
         sources = self._sources(column)
-        if len(sources) != 1:
+        if len(sources) != 1 or column in self.selection.patterns:
             return None
         [(field, path)] = sources
         if field not in self._parsed:
@@ -133,6 +146,12 @@ class Decoder:
         whole = self._parsed[field]
         found = whole and array_at(whole.array, whole.type, path)
         return Typed(whole.rows, *found) if whole and found else None
+
+    def _lists(self, column: str) -> dict[int, Any]:
+        rows = np.flatnonzero(self.selection.feeds(self.samples, column))
+        values = self.decode(self.in_natural_order(self.readable(rows)))
+        groups = (list(group) for _, group in groupby(values, self.samples.owner.__getitem__))
+        return {group[0]: [values[row] for row in group] for group in groups}
 
     def _sources(self, column: str) -> list[Lift]:
         own = [Lift(field, ()) for field in self.selection.fields_of(column)]
@@ -168,3 +187,10 @@ def _unreadable(members: Members, row: int, limit: int) -> SampleError:
     if members.size[row] <= LARGEST_MEMBER:
         remedy = "Raise max_member_size, pass media='reference' if it is media"
     return SampleError(cause, f"{remedy}, {OR_SKIP}")
+
+
+@lru_cache(REMEMBERED_FIELDS)
+def _natural(field: str) -> tuple[list[Any], str]:
+    """A key that sorts runs of digits as numbers: 2 before 10."""
+    runs = enumerate(re.split("([0-9]+)", field))
+    return [(len(run.lstrip("0")), run.lstrip("0")) if n % 2 else run for n, run in runs], field

@@ -22,8 +22,8 @@ class Lookup:
     def __init__(self, strings: pa.LargeBinaryArray) -> None:
         """None of the strings may be null."""
         self._strings = strings
-        for self._seed in count(1):
-            hashes = _hashes(strings, self._seed)
+        for seed in count(1):
+            self._seed, hashes = seed, _hashes(strings, seed)
             self._order = hashes.argsort()
             self._hashes = hashes[self._order]
             twins = np.flatnonzero(self._hashes[1:] == self._hashes[:-1])

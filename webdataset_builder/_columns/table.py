@@ -1,10 +1,8 @@
 """A chunk of samples to an Arrow table. Every selected member arrives exactly, or is reported."""
 
-import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -17,7 +15,7 @@ from .._tar.members import Members, names_text
 from .chunk import Chunk, Decoder
 from .codecs import Codec
 from .encode import MISFITS, encode, spread
-from .selection import REMEMBERED_FIELDS, Selection
+from .selection import Selection
 from .side import Side
 from .types import (
     BYTES,
@@ -193,16 +191,13 @@ class _Builder(Decoder):
     def _gathered(self, name: str, rows: Ints, type_: Type) -> tuple[Ints, pa.Array]:
         assert isinstance(type_, list)
         samples, item = self.samples, type_[0]
-        codes = np.unique(samples.field[rows]).tolist()
         if isinstance(item, Media) and self.selection.declared is None:
+            codes = np.unique(samples.field[rows]).tolist()
             others = [c for c in codes if self.selection.codec(samples.fields[c]).type != item]
             for row in rows[np.isin(samples.field[rows], others)].tolist():
                 cause = f"the member is no {item.kind}, as the others of the column {name!r} are"
                 self.report(SchemaError(cause, f"Narrow the pattern, {OR_SKIP}"), row)
-        rank = np.zeros(len(samples.fields), np.int64)
-        rank[sorted(codes, key=lambda code: _natural(samples.fields[code]))] = range(len(codes))
-        rows = rows[np.lexsort((rank[samples.field[rows]], samples.owner[rows]))]
-        rows, items = self._column(name, rows, item)
+        rows, items = self._column(name, self.in_natural_order(rows), item)
         firsts = np.flatnonzero(self.opens_sample(rows))
         offsets = pa.array(np.append(firsts, len(rows)), pa.int32())
         return rows[firsts], pa.ListArray.from_arrays(offsets, items)
@@ -300,10 +295,3 @@ class _Builder(Decoder):
 def _is_stored_alike(found: Type, fixed: Type) -> bool:
     is_class = isinstance(fixed, Declared) and bool(fixed.class_names)
     return not is_class and arrow_type(found) == arrow_type(fixed)
-
-
-@lru_cache(REMEMBERED_FIELDS)
-def _natural(field: str) -> tuple[list[Any], str]:
-    """A key that sorts runs of digits as numbers: 2 before 10."""
-    runs = enumerate(re.split("([0-9]+)", field))
-    return [(len(run.lstrip("0")), run.lstrip("0")) if n % 2 else run for n, run in runs], field

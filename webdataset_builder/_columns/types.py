@@ -156,6 +156,11 @@ def list_of(item: Type) -> Type:
     return [JSON if isinstance(item, list) and _holds_json(item) else item]
 
 
+def is_media(type_: Type) -> bool:
+    """Also true of a list of media."""
+    return is_media(type_[0]) if isinstance(type_, list) else isinstance(type_, Media)
+
+
 def type_of(values: list[Any], depth: int = 0) -> Type:
     """The join of the values' types."""
     classes = dict.fromkeys(map(type, values))

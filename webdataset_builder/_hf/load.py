@@ -3,17 +3,17 @@
 import os
 import re
 from collections.abc import Mapping
-from functools import cache, partial
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
 import datasets
-from huggingface_hub.errors import HfHubHTTPError
 
 from .._errors import public_url
 from .._storage.access import protocol_of
+from .._storage.hub_blobs import HubBlobs
 from .._storage.patterns import expand, folder_of, is_literal
 from .._storage.retries import retried
 from .._storage.storage import Storage
@@ -51,19 +51,11 @@ def load(data_files: Any, **kwargs: Any) -> Any:
 
 def _resolve(patterns: list[Any], base_path: str, download_config: Any) -> Any:
     storage = Storage(access_with(download_config.token, download_config.storage_options))
-
-    @cache
-    def hub_folder(folder: str) -> dict[str, dict[str, Any]]:
-        try:
-            return storage.listing(folder, refresh=True)
-        except (FileNotFoundError, HfHubHTTPError):
-            return {}  # Asking for the file itself tells whether it is missing or private.
+    blobs = HubBlobs(storage)
 
     def identity(url: str) -> tuple[str]:
-        if protocol_of(url) == "hf":
-            folder, _, name = url.rpartition("/")
-            if blob := hub_folder(folder).get(name, {}).get("blob_id"):
-                return (blob,)
+        if blob := blobs.id_of(url):
+            return (blob,)
         size, tag = storage.source(url).former_stat()  # It names caches that already exist.
         return (tag or str(size),)
 

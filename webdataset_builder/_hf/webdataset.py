@@ -96,9 +96,12 @@ class WebDataset(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
         config.validate()
         # Under "skip", the limit decides which samples the cache holds.
         names = (*CACHE_OPTIONS, "max_member_size") if config.on_error == "skip" else CACHE_OPTIONS
-        content = [getattr(config, name) for name in names], list(config.columns or ())
+        content: tuple[object, ...] = (
+            [getattr(config, n) for n in names],
+            list(config.columns or ()),
+        )
         if config.filters or config.join:
-            content += self._subset_identity(config)  # type: ignore[assignment]
+            content += self._subset_identity(config)
         self.hash: str = host.Hasher.hash([CACHE_FORMAT, self.hash, config.data_files, content])
         return config, config_id
 

@@ -12,7 +12,7 @@ from .._columns.encode import spread
 from .._columns.paths import splits_of
 from .._columns.selection import Selection
 from .._columns.side import Side
-from .._columns.types import JSON, NULL, Media
+from .._columns.types import JSON, NULL, is_media
 from .._errors import OR_SKIP, SchemaError
 from .._filters.filter import Filter
 from .._shards.verdicts import Verdict
@@ -47,8 +47,8 @@ class Judge:
         self.tested = Selection(replace(options, media="embed"), chosen=entries)
         """The members that have to be read."""
         for name in entries:
-            if isinstance(self.tested.suffix_type(name), Media) or name in self.tested.patterns:
-                raise SchemaError(f"filters cannot test {name!r}: it is media, or many", NOT_MEDIA)
+            if is_media(self.tested.suffix_type(name)):
+                raise SchemaError(f"filters cannot test {name!r}: it is media", NOT_MEDIA)
 
     @staticmethod
     def of(selection: Selection) -> "Judge | None":
@@ -126,7 +126,7 @@ class Judge:
             owners, array, type_ = samples.owner[quick.rows], quick.array, quick.type
         else:
             return None
-        if isinstance(type_, Media):
+        if is_media(type_):
             raise SchemaError(f"filters cannot test {name!r}: it is media", NOT_MEDIA)
         is_plain = type_ not in (NULL, JSON) and not isinstance(type_, dict | list)
         return spread(array, owners, len(samples)) if is_plain else None

@@ -278,7 +278,7 @@ class Reader:
             # A downloaded part is held three times: as read-ahead, as bytes and as a table.
             size = 0 if self.stops_early else size // 2
         size = max(sizes.smallest_part, size // self.peers)
-        if self.options.media == "reference":
+        if self.options.media == "reference" or (self.options.filters and source.seeks_freely):
             size *= 4  # Most of its bytes are never read.
         return Grid(sizes.first_part, size)
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from .._columns.chunk import Decoder
 from .._columns.paths import paths_in
 from .._columns.side import Side
-from .._columns.types import Media, Schema, type_of
+from .._columns.types import Schema, is_media, type_of
 from .._errors import SchemaError
 from .._shards.shard import Shard
 from .._tar.keys import KEY
@@ -102,7 +102,7 @@ class _Sightings:
         if self._unseen and self.fields:
             codec = self._reader.selection.codec
             types = {field: codec(field).type for field in self.fields} | schema
-            typed = (paths_in(n, type_) for n, type_ in types.items() if not _is_media(type_))
+            typed = (paths_in(n, type_) for n, type_ in types.items() if not is_media(type_))
             names = [KEY, *self._paths, *(name for each in typed for name in each)]
             names = list(dict.fromkeys([*names, *self.side_names]))
             rest = f" and {len(names) - MOST_LISTED} more" if len(names) > MOST_LISTED else ""
@@ -126,7 +126,3 @@ class _Sightings:
         self._unseen -= {name for name in judge.tested.alternatives or () if decoder.values(name)}
         for field, values in decoder.decoded.items() if self._unseen else ():
             self._paths |= dict.fromkeys(paths_in(field, type_of(list(values.values()))))
-
-
-def _is_media(type_: object) -> bool:
-    return isinstance(type_[0] if isinstance(type_, list) else type_, Media)

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from .._columns.side import Side
 from .._errors import public_url
+from .._storage.hub_blobs import HubBlobs
 from .._storage.patterns import find_files
 from .._storage.storage import Storage, threads_for
 from .._tar.keys import KEY
@@ -75,12 +76,13 @@ def side_stamp(storage: Storage, side: SideSource) -> object:
 def side_stamps(storage: Storage, splits: Mapping[str, Sequence[str]], join: Any) -> list[object]:
     """The stamp of each shard's side data."""
     sides = list(chain(*sides_of_splits(storage, splits, join).values()))
-    distinct = list(dict.fromkeys(sides))
-    urls = [side.url for side in distinct if isinstance(side, SideFile)]
-    found = ordered_map(
-        partial(side_stamp, storage), distinct, threads_for(urls[0], 1) if urls else 1
-    )
-    stamps = dict(zip(distinct, found, strict=True))
+    blobs, files = HubBlobs(storage), [side for side in sides if isinstance(side, SideFile)]
+    # A request for each file would use up the Hub's quota before the first row.
+    stamps: dict[SideSource, object] = {file: blobs.id_of(file.url) for file in files}
+    others = [side for side in dict.fromkeys(sides) if not stamps.get(side)]
+    threads = threads_for(files[0].url, 1) if files else 1
+    found = ordered_map(partial(side_stamp, storage), others, threads)
+    stamps.update(zip(others, found, strict=True))
     return [stamps[side] for side in sides]
 
 

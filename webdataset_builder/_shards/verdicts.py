@@ -17,6 +17,7 @@ from .._storage.atomic import write_atomically
 from .._tar.buffers import Mask
 
 VERDICT_VERSION = 1
+_FACTS = ("cause", "remedy", "key", "member", "offset")
 
 
 class Verdict(NamedTuple):
@@ -59,7 +60,7 @@ def keep_verdict(path: Path, verdict: Verdict) -> None:
         "count": len(verdict.kept),
         "kept": np.packbits(verdict.kept).tobytes().hex(),
         "problems": {
-            sample: [isinstance(error, SchemaError), vars(error)]
+            sample: [isinstance(error, SchemaError), {n: getattr(error, n) for n in _FACTS}]
             for sample, error in verdict.problems.items()
         },
     }
