@@ -21,7 +21,7 @@ import webdataset_builder
 from tests.reader.routes import mode, route, stream  # noqa: F401
 from tests.servers import serve
 from tests.support import image_bytes, keys, ours, tar_bytes, write_tar
-from webdataset_builder import SampleError, SchemaError
+from webdataset_builder import SampleError, SchemaError, ShardError
 from webdataset_builder._cli.main import main
 from webdataset_builder._columns.lookup import Lookup
 from webdataset_builder._filters.filter import Filter
@@ -248,3 +248,26 @@ def test_the_kept_verdict_has_version_1_and_is_made_again_if_damaged(tmp_path):
     assert keys(ours(url, **options)) == ["0000"]
     path.write_bytes(path.read_bytes()[:-1])
     assert len(ours(url, **options)) == 3
+
+
+@pytest.mark.parametrize("size", [700, 140_000])
+def test_an_indexed_remote_stream_resumes_at_any_row(tmp_path, server, use_sizes, size):
+    use_sizes(first_part=1, part=8 * size, smallest_part=4 * size)
+    main(["index", write_tar(tmp_path / "a.tar", scored(range(22), size))])
+    ds, again = (
+        ours(server.url("a.tar"), streaming=True, filters=GOOD, cache_dir=tmp_path / name)
+        for name in ("first", "second")
+    )
+    states = [ds.state_dict() for _ in ds]
+    for done, state in enumerate(states, 1):
+        again.load_state_dict(state)
+        assert keys(again) == good(22)[done:]
+    assert len(states) == 6
+
+
+def test_a_stale_index_is_noticed_by_a_filter(tmp_path, server):
+    main(["index", write_tar(tmp_path / "a.tar", scored(range(10), 140_000))])
+    write_tar(tmp_path / "a.tar", scored(range(10, 20), 140_000))
+    features = datasets.Features({"bin": datasets.Value("binary")})
+    with pytest.raises(ShardError, match="stale"):
+        list(ours(server.url("a.tar"), streaming=True, filters=GOOD, features=features))

@@ -197,3 +197,18 @@ def test_side_files_on_the_hub_cost_no_request_until_they_are_read(tmp_path):
         ds = ours(files + "tar", join=files + "parquet", streaming=True, infer_samples=1)
         assert not [r for r in hub.requests if r.path.endswith("shard-1.parquet")]
         assert [row["caption"] for row in ds] == [f"new {n}" for n in range(8)]
+
+
+def test_a_count_file_and_a_side_file_save_the_scan_of_a_remote_shard(tmp_path):
+    for number, shard in enumerate(SHARDS):
+        write_tar(tmp_path / f"shard-{number}.tar", shard)
+    (tmp_path / "sizes.json").write_text('{"shard-0.tar": 4, "shard-1.tar": 4}')
+    second = side(range(4, 9), status=["failed", *["success"] * 4])
+    parquet_files(tmp_path, side(range(4), status=["success"] * 4), second)
+    options = {"streaming": True, "infer_samples": 1, "world_size": 2}
+    with serve(tmp_path) as server:
+        options |= {"join": server.url("shard-{0..1}.parquet"), "filters": [("score", ">", 1)]}
+        ranks = [ours(server.url("shard-{0..1}.tar"), rank=rank, **options) for rank in range(2)]
+        assert [len(ds) for ds in ranks] == [3, 3]
+        assert not [r for r in server.requests if r[:2] == ("GET", "/shard-1.tar")]
+        assert keys(ranks[0]) + keys(ranks[1]) == [f"{n:03d}" for n in range(2, 8)]

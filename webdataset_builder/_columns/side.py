@@ -12,14 +12,16 @@ import pyarrow.compute as pc
 from .._errors import SchemaError
 from .._tar.buffers import Ints
 from .._tar.keys import KEY, URL
-from .._tar.members import name_text
+from .._tar.members import NO_MEMBERS, name_text
 from .._tar.samples import Samples
 from .encode import encode
 from .foreign import as_one_array, as_python, type_of_array
 from .lookup import Lookup, as_bytes
 from .paths import ABSENT, array_at, paths_in, splits_of, value_at
-from .types import MEDIA_STORAGE, NULL, Media, Schema, Type, arrow_type, describe, type_of
+from .types import MEDIA_STORAGE, NULL, STRING, Media, Schema, Type, arrow_type, describe, type_of
 
+# img2dataset also lists the downloads that failed, and tells them apart in this column.
+STATUS = "status"
 SPELL_ALIKE = (
     "Give the side table a column of strings that are spelled as the samples' keys are, or as the "
     "names of their members, and name it with join_on"
@@ -119,6 +121,15 @@ class Side:
     def paths(self) -> list[str]:
         read = [name for name in self.names if name in self.schema]
         return [path for name in read for path in paths_in(name, self.schema[name])]
+
+    def as_samples(self, count: int) -> Samples | None:
+        """A shard's samples, without their members, if its file has rows for just so many."""
+        keys = self._keys()
+        if len(keys) != count and self.schema.get(STATUS) == STRING:
+            keys = keys.filter(pc.equal(self._arrays[STATUS], "success"))
+        if not self.serves_one_shard or len(keys) != count:
+            return None
+        return Samples(NO_MEMBERS, np.empty(0, np.int32), [], keys, np.zeros(count + 1, np.int64))
 
     def matches(self, samples: Samples) -> bool:
         """Whether any of the samples has a row. One of the first few usually does."""

@@ -65,6 +65,16 @@ class Judge:
     def reads_side(self) -> bool:
         return bool(self.joined) or self.needs_row
 
+    @property
+    def reads_side_alone(self) -> bool:
+        """Whether a sample's row says all. Its key does not count, as the row may name a member."""
+        names, side_names = self.filter.names if self.filter else (), self.selection.side_names
+        joined = self.selection.joined(list(side_names or ()))
+        is_all_joined = (
+            set(names) <= self.joined.keys() and set(self.selection.required) <= joined.keys()
+        )
+        return self.reads_side and is_all_joined
+
     def verdict(self, part: Part, side: Side | None) -> Verdict:
         parts = bounded_parts(part, self.tested) if len(part) else ()
         return Verdict.join([self.verdict_on(each.chunk, side) for each in parts])

@@ -125,6 +125,16 @@ class Reader:
         subset = self._subset(shard, source or self.storage.source(shard.url))
         return subset.kept(index) if subset else index.kept(self.selection)
 
+    def count_by_side(self, shard: Shard) -> int | None:
+        """The samples that count, if a count file and a side file save downloading the shard."""
+        if not (shard.side and shard.count) or shard.sidecar:
+            return None
+        source = self.storage.source(shard.url)
+        subset = self._subset(shard, source)
+        if not subset or source.seeks_freely or self.indexes.from_cache(source):
+            return None
+        return subset.count_by_side(shard.count)
+
     def side_names(self, shard: Shard) -> list[str]:
         return self.side_files.names(shard.side, self._side_tar) if shard.side else []
 

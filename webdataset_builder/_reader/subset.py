@@ -17,7 +17,7 @@ import numpy as np
 
 from .._columns.chunk import Chunk
 from .._columns.selection import Selection
-from .._columns.side import Side
+from .._columns.side import STATUS, Side
 from .._errors import DamagedShardError, naming
 from .._shards.copies import plain_copy
 from .._shards.index import Index
@@ -56,6 +56,22 @@ class Subset:
         path = self._path(index)
         with naming(self.source.url), turn_at(path):
             return self._known(index) or self._keep(index, self._decided(index, source))
+
+    def count_by_side(self, stated: int) -> int | None:
+        """For a shard that a scan would have to download, and that holds `stated` samples.
+
+        Like the count file that it rests on, the result is held to the shard as that is read.
+        """
+        if not self.judge.reads_side_alone:
+            return None
+        path = self._path_for(stated)
+        if not (verdict := read_verdict(path)):
+            side = self.load_side([*self.judge.joined.values(), STATUS])
+            if not (samples := side and side.as_samples(stated)):
+                return None
+            verdict = self.judge.verdict_on(_without_bytes(samples), side)
+            keep_verdict(path, verdict)
+        return int(verdict.kept.sum())
 
     def indexed_parts(
         self, reader: IndexedReader, source: Source, index: Index, wanted: range
@@ -121,9 +137,7 @@ class Subset:
         if self._side:
             self._side.require_match(samples)
         if not self.judge.reads_members:
-            members = samples.members
-            chunk = Chunk(samples, np.empty(0, np.uint8), members.offset, members.size)
-            return self.judge.verdict(Part(source, chunk, 0, None, False), self._side)
+            return self.judge.verdict_on(_without_bytes(samples), self._side)
         if index.listing.compressed:
             with plain_copy(source, index.options) as (copy, index_of_copy):
                 return self._decided(index_of_copy, copy)
@@ -161,7 +175,10 @@ class Subset:
         return not any(codec.is_users for codec in map(tested.codec, fields))
 
     def _path(self, index: Index) -> Path:
-        facts = repr((self._settings, (index.corrected or index).digest))
+        return self._path_for((index.corrected or index).digest)
+
+    def _path_for(self, samples: object) -> Path:
+        facts = repr((self._settings, samples))
         return self.indexes.verdict_path(self.source, hashlib.sha256(facts.encode()).hexdigest())
 
     @cached_property
@@ -178,6 +195,10 @@ class Subset:
             # Under "skip", a side tar lacks the rows of its bad samples.
             judge.reads_side and (self.side_identity(), options.on_error),
         ]
+
+
+def _without_bytes(samples: Samples) -> Chunk:
+    return Chunk(samples, np.empty(0, np.uint8), samples.members.offset, samples.members.size)
 
 
 def _is_function(choice: object) -> bool:

@@ -52,6 +52,8 @@ def counted(reader: Reader, shards: Sequence[Shard]) -> list[Shard]:
     """The shards with their counts. Those that have no index and no count are scanned."""
 
     def count(number: int) -> tuple[int, Shard]:
+        if (by_side := reader.count_by_side(shards[number])) is not None:
+            return number, replace(shards[number], count=by_side)
         shard = replace(shards[number], keeps_index=True)
         index, samples = _kept(reader, shard)
         if index.damage and not len(samples):  # No span will open this shard, and meet the damage.
@@ -84,6 +86,8 @@ def split_spans(
         free_size = reader.storage.free_size(shard.url)
         if not shard.has_index if free_size is None else free_size <= size:
             return [(span, free_size)]
+        if reader.judge and (whole := reader.storage.source(shard.url).stat().size or 0) <= size:
+            return [(span, whole or None)]  # Its filter is left to whoever reads it.
         index, samples = _kept(reader, replace(shard, keeps_index=True))
         shards[span.shard] = replace(shard, keeps_index=True, count=len(samples))
         offsets = index.offsets(samples)[span.start : span.stop]
