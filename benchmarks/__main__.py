@@ -47,8 +47,8 @@ def parse_arguments() -> argparse.Namespace:
     )
     add = parser.add_argument
     add("--data", type=Path, metavar="DIR", help="reuse or create the workloads here")
-    add("--scale", type=float, default=0.5, help="size of the workloads (default: 0.5)")
-    add("--repeat", type=int, default=1, metavar="N", help="runs per median (default: 1)")
+    add("--scale", type=float, default=0.125, help="size of the workloads (default: 0.125)")
+    add("--repeat", type=int, default=3, metavar="N", help="runs per median (default: 3)")
     add("--jobs", type=names(["all", *GROUPS, *JOBS]), help="jobs or groups, by commas; or all")
     add("--workloads", type=names(WORKLOADS), help=", ".join(WORKLOADS))
     add("--contenders", type=names(CONTENDERS), help=", ".join(CONTENDERS))
@@ -75,12 +75,12 @@ def chosen_jobs(wanted: Iterable[str]) -> list[Job]:
 
 
 def run_job(harness: Harness, job: Job, args: argparse.Namespace) -> list[Result]:
+    sides = [side for side in job.sides if side.contender in args.contenders]
     return [
-        harness.measure(job, workload, side)
+        result
         for workload in job.workloads or ("simulated",)
         if not args.workloads or workload in args.workloads
-        for side in job.sides
-        if side.contender in args.contenders
+        for result in harness.measure(job, workload, sides)
     ]
 
 
@@ -99,7 +99,8 @@ def run_jobs(harness: Harness, args: argparse.Namespace) -> bool:
         if not (results := run_job(harness, job, args)):
             continue
         print(report.section(job, results), flush=True)
-        if report.disagreements(results) or any(r.error for r in results if r.side == "ours"):
+        ours = [result for result in results if result.side.startswith("ours")]
+        if report.disagreements(results) or any(result.error for result in ours):
             sound = False
         records += [asdict(result) for result in results]
         if args.json:

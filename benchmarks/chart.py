@@ -13,16 +13,25 @@ from benchmarks.report import times
 
 # (job, peer): label
 HEADLINES = {
+    ("center-crop", "dali, indexed"): "Crop and resize\nagainst DALI",
+    ("center-crop", "stock, 2 workers"): "Crop and resize\nagainst stock, 2 workers",
     ("build", "stock"): "Cache build\nagainst stock",
     ("rows", "stock"): "Decoded rows\nagainst stock",
-    ("torch", "stock"): "Torch batches\nagainst stock",
-    ("shuffle-map", "stock"): "Shuffle and map\nagainst stock",
-    ("rows", "webdataset"): "Decoded rows\nagainst webdataset",
-    ("arrow", "dali"): "Arrow batches\nagainst DALI's reader",
-    ("image-batches", "dali"): "Decoded images\nagainst DALI",
+    ("rows", "stock, 2 workers"): "Decoded rows\nagainst stock, 2 workers",
+    ("rows", "webdataset, 2 workers"): "Decoded rows\nagainst webdataset, 2 workers",
+    ("torch", "stock, 2 workers"): "Torch batches\nagainst stock, 2 workers",
+    ("arrow", "dali, indexed"): "Arrow batches\nagainst DALI's indexed reader",
+    ("image-batches", "dali, indexed"): "Decoded images\nagainst DALI",
 }
 # From the Okabe-Ito palette, which stays distinct for colour-blind readers.
-COLOURS = {"text": "#0072B2", "images": "#E69F00", "arrays": "#009E73", "audio": "#CC79A7"}
+COLOURS = {
+    "photos": "#D55E00",
+    "large": "#56B4E9",
+    "text": "#0072B2",
+    "images": "#E69F00",
+    "arrays": "#009E73",
+    "audio": "#CC79A7",
+}
 TICKS = (0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100)
 
 
@@ -63,7 +72,7 @@ def draw(ratios: dict[str, dict[str, float]], caption: str) -> Figure:
     axes.spines[:].set_visible(False)
     axes.set_xlabel(caption, color="0.4", fontsize=9)
     legend = [Patch(color=colour, label=workload) for workload, colour in COLOURS.items()]
-    axes.legend(handles=legend, loc="lower left", bbox_to_anchor=(0, 1), ncols=4, frameon=False)
+    axes.legend(handles=legend, loc="lower left", bbox_to_anchor=(0, 1), ncols=3, frameon=False)
     figure.suptitle("How many times as fast webdataset_builder is", fontweight="bold")
     return figure
 

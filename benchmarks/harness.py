@@ -1,4 +1,4 @@
-"""Measure one side of a job under equal conditions: a new process, an empty cache, known pages."""
+"""Measure the sides of a job under equal conditions: a new process, an empty cache, known pages."""
 
 import os
 import shutil
@@ -9,10 +9,7 @@ from typing import Any
 
 from benchmarks.model import Job, Measurement, Result, Side
 from benchmarks.processes import Processes
-from benchmarks.workloads import WORKLOADS, provide
-
-SLOW_PEERS = ("stock", "webdataset", "ray")
-SLOW_SECONDS = 1.0
+from benchmarks.workloads import WORKLOADS, provide, provide_indexes
 
 
 class ContenderError(Exception):
@@ -27,28 +24,18 @@ class Harness:
     scale: float
     repeat: int
 
-    def measure(self, job: Job, workload: str, side: Side) -> Result:
-        result = Result(job.name, workload, side.name)
-        paths, run = self._describe(job, workload, side)
-        may_stop = side.contender in SLOW_PEERS and side != job.sides[0]
-        runs: list[Measurement] = []
-        try:
-            while len(runs) < self.repeat:
-                runs.append(self._measure_once(job, side, paths, run))
-                if may_stop and runs[0].seconds > SLOW_SECONDS:
-                    break
-            if len({each.rows for each in runs}) > 1:
-                raise ContenderError(f"the row count varies: {[each.rows for each in runs]}")
-        except ContenderError as error:
-            result.error = str(error)
-            return result
-        result.runs = [each.seconds for each in runs]
-        result.seconds = statistics.median(result.runs)
-        result.rows = runs[0].rows
-        for figure in job.figures:
-            values = [value for each in runs if (value := figure.compute(each)) is not None]
-            result.figures[figure.name] = statistics.median(values)
-        return result
+    def measure(self, job: Job, workload: str, sides: list[Side]) -> list[Result]:
+        """The sides take turns, so that a slow spell of the machine falls on all of them."""
+        runs: dict[str, list[Measurement]] = {side.name: [] for side in sides}
+        errors: dict[str, str] = {}
+        for side in sides * self.repeat:
+            if side.name not in errors:
+                try:
+                    paths, run = self._describe(job, workload, side)
+                    runs[side.name].append(self._measure_once(job, side, paths, run))
+                except ContenderError as error:
+                    errors[side.name] = str(error)
+        return [_summary(job, workload, name, runs[name], errors.get(name)) for name in runs]
 
     def _describe(self, job: Job, name: str, side: Side) -> tuple[list[Path], dict[str, Any]]:
         """The files that a side reads, and the fields of its `Run`."""
@@ -64,6 +51,7 @@ class Harness:
             "shards": [f"{root}/{path.relative_to(self.data)}" for path in paths],
             "samples": len(paths) * workload.per_shard(self.scale),
             "kind": workload.make.__name__,
+            "indexes": list(map(str, provide_indexes(paths))) if side.indexed else None,
         }
 
     def _measure_once(
@@ -94,6 +82,22 @@ class Harness:
 
     def _take_traffic(self, job: Job) -> dict[str, Any]:
         return self.processes.ask_server(self.data) if job.remote else {"bytes": 0, "requests": 0}
+
+
+def _summary(
+    job: Job, workload: str, side: str, runs: list[Measurement], error: str | None
+) -> Result:
+    if not error and len({each.rows for each in runs}) > 1:
+        error = f"the row count varies: {[each.rows for each in runs]}"
+    result = Result(job.name, workload, side, error)
+    if not error:
+        result.runs = [each.seconds for each in runs]
+        result.seconds = statistics.median(result.runs)
+        result.rows = runs[0].rows
+        for figure in job.figures:
+            values = [value for each in runs if (value := figure.compute(each)) is not None]
+            result.figures[figure.name] = statistics.median(values)
+    return result
 
 
 def warm(path: Path) -> None:

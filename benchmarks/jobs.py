@@ -19,6 +19,7 @@ FOUR = ("text", "images", "arrays", "audio")
 TENSORS = ("text", "images", "arrays")  # clips of unequal length make no tensor
 MEDIA = ("images", "audio")
 NETWORK = f"{LATENCY * 1000:.0f} ms per request, {BANDWIDTH / 1e6:.0f} MB/s"
+PEERS = ("stock", "webdataset")
 REFERENCE = {"media": "reference"}
 
 
@@ -27,7 +28,23 @@ def against(task: str, *peers: str) -> tuple[Side, ...]:
 
 
 def streams(task: str) -> tuple[Side, ...]:
-    return against(task, "stock", "webdataset")
+    return against(task, *PEERS)
+
+
+def in_workers(task: str, *contenders: str, **options: str) -> tuple[Side, ...]:
+    return tuple(Side(name, task, options, f"{name}, 2 workers") for name in contenders)
+
+
+def dali(task: str, **options: str) -> tuple[Side, ...]:
+    return Side("dali", task, options), Side("dali", task, options, "dali, indexed", indexed=True)
+
+
+def resizers(crop: str) -> tuple[Side, ...]:
+    return (
+        *(Side(name, "resized", {"crop": crop}) for name in ("ours", *PEERS)),
+        *in_workers("resized_in_workers", "ours", *PEERS, crop=crop),
+        *dali("resized", crop=crop),
+    )
 
 
 def shuffled(task: str) -> Side:
@@ -46,19 +63,28 @@ def shufflers(window: int) -> tuple[Side, ...]:
 # Laid out by hand to read as a table: name, title; workloads, sides, figures, conditions.
 # fmt: off
 GROUPS = {
+    "resizing": (
+        Job("center-crop", "Centre crop to 224, torch batches of 256",
+            ("photos", "large"), resizers("center"), (HEAP,)),
+        Job("random-crop", "Random crop and flip to 224, torch batches of 256",
+            ("photos",), resizers("random"), (HEAP,)),
+    ),
     "core": (
         Job("build", "Cache build",
-            FOUR, against("build", "stock", "copy"), (HEAP,)),
+            FOUR,
+            (*against("build", "stock", "copy"),
+             Side("stock", "build", {"num_proc": 2}, "stock, 2 workers")),
+            (HEAP,)),
         Job("rows", "Streamed rows, decoded",
-            FOUR, streams("rows"), (HEAP,)),
+            FOUR, streams("rows") + in_workers("rows_in_workers", *PEERS), (HEAP,)),
         Job("torch", '`with_format("torch").iter(256)`',
-            TENSORS, streams("torch_batches"), (HEAP,)),
+            TENSORS, streams("torch_batches") + in_workers("loader", *PEERS), (HEAP,)),
         Job("shuffle-map", "`.shuffle().map(f)` rows",
             FOUR, streams("shuffle_map"), (HEAP,)),
         Job("arrow", "Arrow batches (webdataset and DALI: raw bytes)",
-            FOUR, against("raw_batches", "stock", "webdataset", "dali"), (HEAP,)),
+            FOUR, streams("raw_batches") + dali("raw_batches"), (HEAP,)),
         Job("image-batches", "Decoded image batches (DALI: reader and decoder on two threads)",
-            ("images",), against("torch_batches", "dali"), (HEAP,)),
+            ("images",), against("torch_batches") + dali("torch_batches"), (HEAP,)),
         Job("gzip", "Streamed rows from `.tar.gz`",
             ("text-gz",), streams("rows"), (HEAP,)),
     ),
@@ -164,6 +190,15 @@ GROUPS = {
 }
 # fmt: on
 
-DEFAULT_GROUPS = ("core", "pipelines", "network", "indexes", "training", "subsets", "writing")
+DEFAULT_GROUPS = (
+    "resizing",
+    "core",
+    "pipelines",
+    "network",
+    "indexes",
+    "training",
+    "subsets",
+    "writing",
+)
 JOBS = {job.name: job for group in GROUPS.values() for job in group}
 CONTENDERS = tuple(dict.fromkeys(side.contender for job in JOBS.values() for side in job.sides))

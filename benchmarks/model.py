@@ -9,9 +9,10 @@ from typing import Any
 class Side:
     contender: str  # a module of `benchmarks.contenders`
     task: str
-    options: dict[str, Any] = field(default_factory=dict)  # keywords for the load call
+    options: dict[str, Any] = field(default_factory=dict)  # as in `Run`
     label: str = ""  # needed where one contender runs on two sides
     local: bool = False  # reads from disk even in a remote job
+    indexed: bool = False  # is given indexes that were made beforehand
 
     @property
     def name(self) -> str:

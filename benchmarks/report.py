@@ -6,7 +6,6 @@ import re
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks.harness import SLOW_SECONDS
 from benchmarks.model import Job, Result
 
 PACKAGES = ("webdataset-builder", "datasets", "pyarrow", "webdataset", "torch", "jax", "ray")
@@ -29,10 +28,9 @@ def preamble(scale: float, repeat: int) -> str:
     return (
         f"Scale {scale} on {machine()}; "
         f"{', '.join(f'{name} {version}' for name, version in versions().items())}.\n\n"
-        f"Wall seconds with the load call and without imports, median of {repeat}; stock, "
-        f"webdataset and Ray run once where they take over {SLOW_SECONDS:g} s. In brackets is the "
-        "time as a multiple of ours, so above 1x we are faster. Heap is the peak of anonymous "
-        "memory beyond the imports.\n"
+        f"Wall seconds with the load call and without imports, median of {repeat} runs that the "
+        "sides make in turns. In brackets is the time as a multiple of ours, so above 1x we are "
+        "faster. Heap is the peak of anonymous memory beyond the imports, workers left out.\n"
     )
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 BATCH = 256
+SIDE = 224
 LOADER_BATCH = 64
 LOADER_WORKERS = 2
 SHUFFLE_BUFFER = 1000
@@ -34,6 +35,8 @@ class Layout(NamedTuple):
 LAYOUTS = {
     "text": Layout(["cls", "json", "txt"], "cls", ["cls", "txt"]),
     "images": Layout(["jpg", "json", "txt"], "json", ["jpg", "txt"]),
+    "photos": Layout(["jpg", "cls"], "cls", ["jpg", "cls"]),
+    "large": Layout(["jpg", "cls"], "cls", ["jpg", "cls"]),
     "arrays": Layout(["cls", "latent.npy"], "cls", ["cls", "latent.npy"]),
     "audio": Layout(["flac", "json"], "json", []),
     "clips": Layout(["json", "mp4"], "json", []),
@@ -47,7 +50,8 @@ class Run:
     samples: int
     kind: str  # a key of LAYOUTS
     scratch: str  # an empty folder, on tmpfs where there is one
-    options: dict[str, Any]  # keywords for the load call
+    options: dict[str, Any]  # keywords for the load call, or the crop of a job that resizes
+    indexes: list[str] | None = None  # one for each shard, in DALI's format
     score: float | None = field(default=None, init=False)  # set by a task that measures quality
     started: float = field(default=0, init=False)
 
@@ -75,6 +79,16 @@ def count_decoded(run: Run, rows: Iterable[Row]) -> int:
 
 def count_batched(batches: Iterable[Row]) -> int:
     return sum(len(batch["__key__"]) for batch in batches)
+
+
+def count_resized(batches: Iterable[Row]) -> int:
+    """Count images, and make sure that every contender has made the same batch of them."""
+    total = 0
+    for images in (batch["jpg"] for batch in batches):
+        if images.shape[1:] != (3, SIDE, SIDE) or images.element_size() != 1:
+            raise ValueError(f"a batch has the shape {images.shape} and the type {images.dtype}")
+        total += len(images)
+    return total
 
 
 def plain_dicts(run: Run) -> Iterator[Row]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 import soundfile
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from benchmarks.run import CLIP_SIZE
 
@@ -65,6 +65,52 @@ def images(rng: np.random.Generator) -> Iterator[Sample]:
             "json": json.dumps(meta, indent=4).encode(),
             "txt": words.encode(),
         }
+
+
+def scene(rng: np.random.Generator, size: tuple[int, int], grain: float) -> bytes:
+    """A JPEG with gradients, sharp outlines, and texture from fine to coarse."""
+    width, height = size
+
+    def texture(cell: int, deviation: float) -> np.ndarray:
+        cells = rng.normal(0, deviation, (height // cell + 2, width // cell + 2))
+        return np.asarray(Image.fromarray(cells.astype(np.float32)).resize(size, Image.BICUBIC))
+
+    canvas = Image.fromarray(rng.integers(30, 225, (4, 5, 3), np.uint8)).resize(
+        size, Image.BILINEAR
+    )
+    pen = ImageDraw.Draw(canvas)
+    for _ in range(12):
+        left, top, across, down = map(rng.integers, (width, height, width // 3, height // 3))
+        colour = tuple(rng.integers(30, 225, 3).tolist())
+        pen.ellipse((left, top, left + across, top + down), colour)
+    light = rng.normal(0, 13, (height, width)) + sum(map(texture, (2, 5, 16), (11, 10, 10)))
+    detail = np.dstack([light + texture(3, 5) for _ in "RGB"])
+    out = io.BytesIO()
+    pixels = np.clip(np.asarray(canvas) + grain * detail, 0, 255).astype(np.uint8)
+    Image.fromarray(pixels).save(out, "JPEG", quality=90)
+    return out.getvalue()
+
+
+def scenes(
+    rng: np.random.Generator, typical: tuple[int, int], distinct: int, grain: float
+) -> Iterator[Sample]:
+    """Labelled scenes whose sides vary by a fifth. Every fourth is a portrait."""
+    files = []
+    for number in range(distinct):
+        width, height = (int(side * rng.uniform(0.8, 1.2)) for side in typical)
+        files.append(scene(rng, (height, width) if number % 4 == 3 else (width, height), grain))
+    while True:
+        yield {"cls": b"%d" % rng.integers(1000), "jpg": files[rng.integers(distinct)]}
+
+
+def photos(rng: np.random.Generator) -> Iterator[Sample]:
+    """Of the size of ImageNet's."""
+    return scenes(rng, (500, 375), distinct=128, grain=1)
+
+
+def large(rng: np.random.Generator) -> Iterator[Sample]:
+    """Three megapixels each."""
+    return scenes(rng, (2048, 1536), distinct=12, grain=0.55)
 
 
 def arrays(rng: np.random.Generator) -> Iterator[Sample]:

@@ -46,6 +46,8 @@ WORKLOADS = {
     for workload in (
         Workload("text", samples.text, 100_000),
         Workload("images", samples.images, 20_000, tar_format=tarfile.PAX_FORMAT),
+        Workload("photos", samples.photos, 4_800),
+        Workload("large", samples.large, 600),
         Workload("arrays", samples.arrays, 4_000, tar_format=tarfile.GNU_FORMAT),
         Workload("audio", samples.audio, 4_000),
         Workload("text-gz", samples.text, 100_000, gzip=True),
@@ -56,7 +58,7 @@ WORKLOADS = {
         Workload("images-16", samples.images, 20_000, shards=16, tar_format=tarfile.PAX_FORMAT),
         Workload("clips", samples.clips, 400, indexed=True),
         Workload("scored-clips", samples.scored_clips, 400, indexed=True),
-        Workload("sorted", samples.captions, 100_000, shards=32, class_sorted=True),
+        Workload("sorted", samples.captions, 32_000, shards=32, class_sorted=True, scales=False),
     )
 }
 
@@ -80,6 +82,16 @@ def provide(workload: Workload, data: Path, scale: float) -> list[Path]:
     return paths
 
 
+def provide_indexes(shards: list[Path]) -> list[Path]:
+    """Indexes in a folder of their own, where only a contender that is told of them looks."""
+    indexes = [shard.parents[1] / "indexes" / f"{shard.stem}.idx" for shard in shards]
+    for shard, index in zip(shards, indexes, strict=True):
+        if not index.exists() or index.stat().st_mtime < shard.stat().st_mtime:
+            index.parent.mkdir(exist_ok=True)
+            _write_index(shard, index)
+    return indexes
+
+
 def _write(workload: Workload, folder: Path, per_shard: int) -> None:
     source = workload.make(np.random.default_rng(0))
     total = per_shard * workload.shards
@@ -96,10 +108,10 @@ def _write(workload: Workload, folder: Path, per_shard: int) -> None:
                     info.size, info.mtime = len(data), 1_700_000_000.25 + row
                     tar.addfile(info, io.BytesIO(data))
         if workload.indexed:
-            _write_index(path)
+            _write_index(path, path.with_suffix(".idx"))
 
 
-def _write_index(shard: Path) -> None:
+def _write_index(shard: Path, index: Path) -> None:
     """DALI's index format, written here so that the data does not depend on a contender."""
     entries: dict[str, list[str]] = {}
     with tarfile.open(shard) as tar:
@@ -108,4 +120,4 @@ def _write_index(shard: Path) -> None:
             entry = f"{field} {member.offset_data} {member.size} {member.name}"
             entries.setdefault(key, []).append(entry)
     lines = [f"v1.2 {len(entries)}", *map(" ".join, entries.values())]
-    shard.with_suffix(".idx").write_text("\n".join(lines) + "\n")
+    index.write_text("\n".join(lines) + "\n")

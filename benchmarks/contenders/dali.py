@@ -1,24 +1,31 @@
 """NVIDIA DALI on the CPU. This module runs in DALI's own environment."""
 
 import contextlib
+import math
 import runpy
 import subprocess
 import sys
 import sysconfig
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from nvidia.dali import Pipeline, fn
 
-from benchmarks.run import BATCH, Run, count_indexed
+from benchmarks.run import BATCH, SIDE, Run, count_indexed
 
 THREADS = 2
 
 
-def _read(run: Run, *, decode: bool) -> int:
-    pipeline = Pipeline(batch_size=BATCH, num_threads=THREADS, device_id=None)
+def _read(run: Run, convert: Callable[[Any], Any]) -> int:
+    # Even batches, because DALI fills a short last one with work that no other contender does.
+    size = math.ceil(run.samples / math.ceil(run.samples / BATCH))
+    pipeline = Pipeline(batch_size=size, num_threads=THREADS, device_id=None)
     with pipeline:
-        first, *rest = fn.readers.webdataset(paths=run.shards, ext=run.layout.fields, name="reader")
-        pipeline.set_outputs(fn.decoders.image(first, device="cpu") if decode else first, *rest)
+        first, *rest = fn.readers.webdataset(
+            paths=run.shards, index_paths=run.indexes, ext=run.layout.fields, name="reader"
+        )
+        pipeline.set_outputs(convert(first), *rest)
     pipeline.build()
     # The reader never ends: it fills the last batch from the next epoch.
     samples: int = pipeline.epoch_size("reader")
@@ -29,12 +36,27 @@ def _read(run: Run, *, decode: bool) -> int:
 
 
 def raw_batches(run: Run) -> int:
-    return _read(run, decode=False)
+    return _read(run, lambda members: members)
 
 
 def torch_batches(run: Run) -> int:
     """Decoded images, left in DALI's own tensors since its environment has no torch."""
-    return _read(run, decode=True)
+    return _read(run, fn.decoders.image)
+
+
+def resized(run: Run) -> int:
+    """The pixels stay channels last, which spares DALI a transposition."""
+
+    def centre(members: Any) -> Any:
+        return fn.resize_crop_mirror(
+            fn.decoders.image(members), resize_shorter=SIDE, crop=(SIDE, SIDE)
+        )
+
+    def random(members: Any) -> Any:
+        images = fn.resize(fn.decoders.image_random_crop(members), size=(SIDE, SIDE))
+        return fn.flip(images, horizontal=fn.random.coin_flip())
+
+    return _read(run, random if run.options["crop"] == "random" else centre)
 
 
 def _wds2idx_calls(run: Run) -> list[list[str]]:

@@ -9,17 +9,22 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from torch.utils.data import DataLoader
 
 import webdataset_builder
 from benchmarks import samples
 from benchmarks.contenders.pipelines import Pipelines, load_dataset
 from benchmarks.run import (
+    BATCH,
     LEAST_SIMILARITY,
+    LOADER_WORKERS,
     SHARD_SIZE,
+    SIDE,
     Run,
     count,
     count_decoded,
     count_indexed,
+    count_resized,
     plain_dicts,
 )
 from webdataset_builder import WebDataset  # noqa: F401  (loaded lazily: keep it off the clock)
@@ -65,7 +70,20 @@ def _write_captions(run: Run) -> str:
     return f"{run.scratch}/*.parquet"
 
 
+def _resizing(run: Run) -> Any:
+    crop = run.options["crop"]
+    image = webdataset_builder.Image(mode="RGB", size=SIDE, crop=crop, flip=crop == "random")
+    stream = _load(run.shards, split="train", streaming=True)
+    return stream.cast_column("jpg", image).with_format("torch")
+
+
 class Ours(Pipelines):
+    def resized(self, run: Run) -> int:
+        return count_resized(_resizing(run).iter(BATCH))
+
+    def resized_in_workers(self, run: Run) -> int:
+        return count_resized(DataLoader(_resizing(run), BATCH, num_workers=LOADER_WORKERS))
+
     def similar(self, run: Run) -> int:
         return count_decoded(run, _similar(run))
 

@@ -3,6 +3,7 @@
 import importlib
 import statistics
 from collections.abc import Callable
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -10,6 +11,7 @@ import datasets
 import PIL.Image
 from torch.utils.data import DataLoader
 
+from benchmarks import crops
 from benchmarks.run import (
     BATCH,
     LOADER_BATCH,
@@ -19,6 +21,7 @@ from benchmarks.run import (
     count,
     count_batched,
     count_decoded,
+    count_resized,
     is_even,
     is_similar,
     number,
@@ -66,6 +69,22 @@ class Pipelines:
 
     def rows(self, run: Run) -> int:
         return count_decoded(run, self._stream(run))
+
+    def rows_in_workers(self, run: Run) -> int:
+        """The rows are counted where they are decoded, so the workers send nothing back."""
+        count_batch = partial(count_decoded, run)
+        stream = self._stream(run)
+        return sum(DataLoader(stream, BATCH, num_workers=LOADER_WORKERS, collate_fn=count_batch))
+
+    def resized(self, run: Run) -> int:
+        stream = self._load(run.shards, split="train", streaming=True)
+        stream = stream.map(lambda row: {"jpg": crops.pixels(run, row["jpg"])})
+        return count_resized(DataLoader(stream, BATCH))
+
+    def resized_in_workers(self, run: Run) -> int:
+        stream = self._load(run.shards, split="train", streaming=True).decode(False)
+        stream = stream.map(lambda row: {"jpg": crops.pixels(run, row["jpg"]["bytes"])})
+        return count_resized(DataLoader(stream, BATCH, num_workers=LOADER_WORKERS))
 
     def first_row(self, run: Run) -> int:
         return count_decoded(run, islice(self._stream(run), 1))

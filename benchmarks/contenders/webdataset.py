@@ -1,6 +1,7 @@
 """The webdataset library, each job written the way that library is meant to be used."""
 
 import io
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 import webdataset
 from torch.utils.data import DataLoader
 
+from benchmarks import crops
 from benchmarks.run import (
     BATCH,
     LOADER_BATCH,
@@ -20,6 +22,7 @@ from benchmarks.run import (
     count,
     count_batched,
     count_decoded,
+    count_resized,
     is_even,
     number,
     numbers,
@@ -49,6 +52,21 @@ def _keep(samples: Any, fields: list[str]) -> Any:
 
 def rows(run: Run) -> int:
     return count_decoded(run, _decode(_open(run)))
+
+
+def rows_in_workers(run: Run) -> int:
+    samples, count_batch = _decode(_open(run)), partial(count_decoded, run)
+    return sum(DataLoader(samples, BATCH, num_workers=LOADER_WORKERS, collate_fn=count_batch))
+
+
+def resized(run: Run) -> int:
+    samples = _decode(_open(run)).map_dict(jpg=partial(crops.pixels, run))
+    return count_resized(DataLoader(samples, BATCH))
+
+
+def resized_in_workers(run: Run) -> int:
+    samples = _open(run).map_dict(jpg=partial(crops.pixels, run), cls=int)
+    return count_resized(DataLoader(samples, BATCH, num_workers=LOADER_WORKERS))
 
 
 def first_row(run: Run) -> int:
