@@ -112,6 +112,9 @@ class Tensors:
         first = self._pixels(values[0], feature)
         widens = self._format == "numpy" and first.dtype.kind in "iu" and not feature.resize
         block = np.empty((len(values), *first.shape), np.int64 if widens else first.dtype)
+        if feature.resize and self._format == "torch":  # Channels stay last in memory.
+            count, channels, height, width = block.shape
+            block = block.reshape(count, height, width, channels).transpose(0, 3, 1, 2)
 
         def decode_into(number: int) -> _Pixels | None:
             pixels = self._pixels(values[number], feature)
