@@ -70,6 +70,9 @@ def test_every_way_to_read_a_stream_gives_the_same_pixels(shards, format):
         "batch": unbatched(formatted.batch(3)),
         "map": formatted.map(same),
         "map, iter": unbatched(formatted.map(same).iter(3)),
+        "map, batch": unbatched(formatted.map(same).batch(3)),
+        "batched map": formatted.map(lambda jpg: {"jpg": jpg}, input_columns="jpg", batched=True),
+        "batched filter": formatted.filter(lambda rows: [True] * len(rows["cls"]), batched=True),
         "map, cast": stream(shards).map(same).cast(formatted.features).with_format(format),
         "cast after map": late,
         "map's features": plain.map(same, features=formatted.features).with_format(format),
@@ -172,6 +175,12 @@ def test_a_cache_keeps_the_keywords_and_stores_the_originals(shards, tmp_path):
     assert exported["jpg"][0]["bytes"].as_py() == saved.data["jpg"][0]["bytes"].as_py() == FILES[0]
     assert b"crop" not in Path(mapped.cache_files[0]["filename"]).read_bytes()
     assert b"crop" not in exported.schema.metadata[b"huggingface"]
+
+
+def test_declared_keywords_hold_when_the_cache_is_opened_again(shards):
+    for _ in range(2):
+        cached = ours(shards, features=datasets.Features({"jpg": CENTER}), columns=["jpg"])
+        np.testing.assert_array_equal(cached[:]["jpg"], EXPECTED)
 
 
 def test_a_cached_map_stores_what_it_has_changed(shards):

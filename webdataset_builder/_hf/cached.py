@@ -274,7 +274,7 @@ def _resizing(dataset: Any, columns: dict[str, Any]) -> Any:
     if columns:
         dataset = copy.copy(dataset)
         dataset._info = dataset.info.copy()
-        dataset.info.features = datasets.Features(with_resizing(dataset.info.features, columns))
+        dataset.info.features = with_resizing(dataset.info.features, columns)
     return dataset
 
 

@@ -10,8 +10,7 @@ import PIL.Image
 
 from .decoding import decode_all
 from .features import LISTS, Frame, Image, leaves, map_leaves, recast
-
-Row = dict[str, Any]
+from .values import Row
 
 
 def resizes(feature: Any) -> bool:
@@ -22,16 +21,16 @@ def resizing_columns(features: datasets.Features | None) -> dict[str, Any]:
     return {name: feature for name, feature in (features or {}).items() if resizes(feature)}
 
 
-def with_resizing(features: datasets.Features, columns: dict[str, Any]) -> dict[str, Any]:
+def with_resizing(features: datasets.Features, columns: dict[str, Any]) -> datasets.Features:
     """Features that were rebuilt from a schema, with the keywords that these columns had."""
 
     def plain(leaf: Any) -> Any:
         return recast(leaf, type(leaf), resize=None) if isinstance(leaf, Image) else leaf
 
-    return {
-        name: columns[name] if name in columns and map_leaves(columns[name], plain) == f else f
+    return datasets.Features(
+        (name, columns[name] if name in columns and map_leaves(columns[name], plain) == f else f)
         for name, f in features.items()
-    }
+    )
 
 
 def is_list_of_images(feature: Any) -> bool:

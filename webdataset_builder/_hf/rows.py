@@ -4,6 +4,7 @@ This replaces the host's formatting node, which cuts each row out of its table a
 itself. The state is that of the tables below, the rows handed out since, and the stand-ins owed.
 """
 
+import inspect
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from functools import partial
@@ -136,6 +137,24 @@ class Formatter:
         is_tensor = self._format and node.formatting.is_tensor
         tensors = Tensors(self._format, node.token_per_repo_id) if is_tensor else None
         return features and adopted(features, node), tensors
+
+
+def keep_uint8(node: Any) -> None:
+    """Changes a copy of a batched `map` or `filter`, which would widen NumPy's resized images."""
+    is_numpy = node.formatting and node.formatting.format_type == "numpy"
+    function, names = node.function, node.input_columns
+    if not (is_numpy and node.batched and (resized := _resized_columns(node))):
+        return
+    tensors = Tensors("numpy", None)
+
+    def converted(*arguments: Any, **keywords: Any) -> Any:
+        batch = dict(zip(names, arguments, strict=False)) if names else arguments[0]
+        batch.update(tensors.row(batch, resized, is_row=False))
+        inputs = [batch[name] for name in names] if names else [batch]
+        return function(*inputs, *arguments[len(inputs) :], **keywords)
+
+    if not inspect.iscoroutinefunction(function):
+        node.function, node.formatting = converted, None
 
 
 def _resized_columns(node: Any) -> set[str]:

@@ -13,7 +13,7 @@ import pyarrow as pa
 from . import tables
 from .interleave import interleaved
 from .resizing import resized_rows, resizes
-from .rows import Formatter
+from .rows import Formatter, keep_uint8
 from .source import ShardsIterable, nodes_below, sources_of
 from .states import Batches, Progress, Read, State, check_layout, copied, deferred
 from .steps import Link, Step, kind_of
@@ -80,8 +80,9 @@ class Run(Link):
         progress.now, progress.is_hosted = partial(_live_state, node), True
         if formatter:
             yield from formatter.cast_rows(iter(node.ex_iterable))
-        elif kind_of(node) == "MappedExamplesIterable" and resizes(node.features):
-            yield from resized_rows(node, node.features)
+        elif kind_of(node) in ("MappedExamplesIterable", "FilteredExamplesIterable"):
+            keep_uint8(node)
+            yield from resized_rows(node, node.features) if resizes(node.features) else node
         else:
             yield from node
 

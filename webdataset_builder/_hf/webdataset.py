@@ -39,6 +39,7 @@ from .config import (
 )
 from .downloads import local_copies
 from .features import Origin, adopt
+from .resizing import resizing_columns, with_resizing
 from .resume import saved_workers
 from .schemas import (
     conformed,
@@ -73,7 +74,7 @@ class WebDataset(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
         if self._options.media == "reference":
             require_embedding()
         self._connect(self.token, self.storage_options)
-        self.info.features = self.info.features and adopt(self.info.features, self._origin)
+        self.info.features = self.info.features and self._adopted(self.info.features)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         seam.install()  # A spawned process that writes Parquet has references to embed.
@@ -117,8 +118,12 @@ class WebDataset(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
 
     def _load_info(self) -> datasets.DatasetInfo:
         info = super()._load_info()
-        info.features = adopt(info.features, self._origin)
+        info.features = info.features and self._adopted(info.features)
         return info
+
+    def _adopted(self, saved: datasets.Features) -> Any:
+        """A cache's features in our classes, with the keywords that the user gave to `Image`."""
+        return adopt(with_resizing(saved, resizing_columns(self._declared)), self._origin)
 
     def _connect(self, token: str | bool | None, storage_options: dict[str, Any]) -> None:
         options, access = self._options, access_with(token, storage_options)
