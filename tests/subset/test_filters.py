@@ -160,6 +160,9 @@ def test_ranks_and_resume_hold_on_the_subset(stream, kind):
     ranks = [load(shuffle=4, rank=rank, world_size=2) for rank in range(2)]
     assert [len(ds) for ds in ranks] == [15, 15]
     assert sorted(keys(ranks[0]) + keys(ranks[1])) == good(100)
+    begun = keys(islice(ranks[0], 3)) + keys(islice(ranks[1], 5))
+    dealt = load(shuffle=4, resume=[ds.state_dict() for ds in ranks])
+    assert sorted(begun + keys(dealt)) == good(100)
     plain = load()
     first = keys(islice(plain, 11))
     state, again = plain.state_dict(), load()
