@@ -41,13 +41,13 @@ class Corpus(NamedTuple):
 
     @property
     def shards(self) -> list[Shard]:
-        """Each once, though a card may list it in two splits."""
+        """Each shard once, though a card may list it in two splits."""
         if len(self.splits) == 1:
             return next(iter(self.splits.values()))
         return list({shard.url: shard for shard in chain(*self.splits.values())}.values())
 
     def shards_of(self, split: str | None) -> list[Shard]:
-        """None stands for all of them."""
+        """The shards of one split, or of all splits for None."""
         names = list(self.splits)
         if split is None and len(names) > 1:
             warnings.warn(f"Reading the splits {names} as one. Pass `split`.", stacklevel=3)

@@ -8,7 +8,7 @@ import pytest
 from datasets.distributed import split_dataset_by_node
 
 from tests.order.shards import numbers, stream, write_shards
-from webdataset_builder._hf.states import source_states
+from webdataset_builder._hf.states import inlet_states
 
 
 def is_kept(number):
@@ -54,7 +54,7 @@ def test_a_sources_state_follows_the_rows(tmp_path, step, batch_size, shuffle):
     plain = stream(write_shards(tmp_path, [12, 12]), shuffle=shuffle)
     order, dataset = numbers(plain), step(plain.with_format(None) if batch_size else plain.skip(0))
     for item in islice(dataset.iter(batch_size) if batch_size else dataset, 1, 4, 2):
-        (state,) = source_states(dataset.state_dict())
+        (state,) = inlet_states(dataset.state_dict())
         assert rest_from(state, plain) == order[order.index(last_number(item)) + 1 :]
 
 
@@ -68,7 +68,7 @@ def test_each_source_of_a_join_has_its_state(tmp_path, join, step):
     for row in islice(joined, 23):
         seen.append(row["cls"])
         if len(seen) % 7 == 1:
-            states = source_states(joined.state_dict())
+            states = inlet_states(joined.state_dict())
             for plain, order, state in zip(plains, orders, states, strict=True):
                 done = max((order.index(n) + 1 for n in seen if n in order), default=0)
                 assert rest_from(state, plain) == order[done:]

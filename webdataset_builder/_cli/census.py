@@ -82,8 +82,8 @@ def _tally(census: Census, reader: Reader, shard: Shard, samples: Samples) -> in
     census.seen += len(samples)
     if side := reader.side_of(shard):
         side_rows = side.rows_of(samples)
-        for column, source in selection.joined(side.names).items():
-            values, _ = side.column(source, side_rows[side_rows >= 0])
+        for column, entry in selection.joined(side.names).items():
+            values, _ = side.column(entry, side_rows[side_rows >= 0])
             census.present[column] += len(values) - values.null_count
             census.sizes[column] += values.nbytes
     # The members of each field, found with one sort, since there may be thousands of fields.
@@ -101,13 +101,13 @@ def _tally(census: Census, reader: Reader, shard: Shard, samples: Samples) -> in
 
 
 def _first_samples(reader: Reader, shard: Shard) -> tuple[Samples, int | None]:
-    """Those that count, and the number of the shard's bytes that hold them, unless that is all."""
+    """The samples that count in a shard's head, and the bytes they cover: None for the whole."""
     head = cast(Source, _Head(reader.storage.source(shard.url)))
     index = reader.indexes.rescan(head)
     members = index.listing.members
     if not index.damage or not len(members):
         return reader.kept(shard, index, head), None
-    if reader.judge:  # It needs whole samples, so the one that is cut is not covered.
+    if reader.judge:  # A filter judges whole samples, so the one that is cut does not count.
         end = int(index.samples.members.end.max(initial=1))
         return reader.kept(shard, index, head), HEAD if index.listing.compressed else end
     samples = group_by(members, reader.options)[0]

@@ -34,7 +34,7 @@ class Outcome(NamedTuple):
     counts: dict[str, int]
     """Samples, by split."""
     skipped: list[WebDatasetError] | None = None
-    """None where the builder logs what it skips."""
+    """What was left out, or None where the builder has logged it instead."""
 
 
 def run(arguments: Namespace) -> Result:

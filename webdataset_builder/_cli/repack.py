@@ -35,9 +35,9 @@ from .problems import Findings, check, require_columns
 class Input(NamedTuple):
     shard: Shard
     path: str
-    """A local, uncompressed tar with the shard's members. Only such a one can be regrouped."""
+    """A local, uncompressed tar with the shard's members. Regrouping needs such a file."""
     damage: ShardError | None = None
-    """To the shard's compression."""
+    """What is wrong with the shard's compression, if anything."""
 
 
 class Repacker:
@@ -75,21 +75,21 @@ class Repacker:
     def _read(self, given: Input, judges_keys: bool) -> list[Samples]:
         grouping = GroupingCheck(self._reader.selection, given.shard.url)
         shard = replace(given.shard, url=given.path, sidecar=None, count=None)
-        parts, findings = _sound_samples(self._reader, shard, grouping if judges_keys else None)
+        sound, findings = _sound_samples(self._reader, shard, grouping if judges_keys else None)
         problems = findings.problems
         self._fields |= findings.fields
-        if given.damage:  # It explains whatever is wrong with the tar inside.
+        if given.damage:  # Damaged compression explains whatever is wrong with the tar inside.
             problems = [*(p for p in problems if not isinstance(p, ShardError)), given.damage]
         self.skipped += [blame_shard(problem, given.shard.url) for problem in problems]
         if self.skipped and self._reader.options.on_error == "raise":
             raise self.skipped[0]
         try:
             grouping.check()
-        except SchemaError as error:  # A copy loses nothing by it, unless it is shuffled.
+        except SchemaError as error:  # Wrong grouping harms a copy only if that is shuffled.
             if self._seed is not None:
                 raise
             warnings.warn(str(error), stacklevel=2)
-        return parts
+        return sound
 
 
 def plain_inputs(
@@ -126,19 +126,19 @@ def _ends_after_a_member(path: str) -> bool:
 def _sound_samples(
     reader: Reader, shard: Shard, grouping: GroupingCheck | None
 ) -> tuple[list[Samples], Findings]:
-    parts = []
+    sound = []
 
     def keep_sound(part: Part, conversion: Conversion, _: object) -> None:
         samples = part.chunk.samples
         too_large = samples.members.offset[samples.members.size > reader.selection.size_limit]
-        # Size and type stand in the way of a table, but not of a copy.
+        # A member that is too large for a table, or of another type, can still be copied.
         for sample, problem in list(conversion.problems.items()):
             is_judged = part.first + sample not in part.problems
             if is_judged and (isinstance(problem, SchemaError) or problem.offset in too_large):
                 del conversion.problems[sample]
-        parts.append(samples.where(~np.isin(np.arange(len(samples)), list(conversion.problems))))
+        sound.append(samples.where(~np.isin(np.arange(len(samples)), list(conversion.problems))))
 
-    return parts, check(reader, shard, keep_sound, grouping)
+    return sound, check(reader, shard, keep_sound, grouping)
 
 
 def _selected(reader: Reader, samples: Samples) -> Samples:

@@ -122,14 +122,14 @@ class Decoder:
         """A column's values by row, one a sample. Fields come before paths, and null comes last."""
         if column in self.selection.patterns:
             return self._lists(column)
-        sources, owner = self._sources(column), self.samples.owner.tolist()
+        lifts, owner = self._lifts(column), self.samples.owner.tolist()
         found = [
             (bool(path), row, value)
-            for field, path in sources
+            for field, path in lifts
             for row, whole in self._values_of(field).items()
             if (value := value_at(whole, path)) is not ABSENT
         ]
-        if len(sources) < 2:
+        if len(lifts) < 2:
             return {row: value for _, row, value in found}
         found.sort(key=lambda each: (each[2] is None, each[0], 0 if each[0] else each[1]))
         best = {owner[row]: (row, unlabelled(value)) for _, row, value in reversed(found)}
@@ -137,10 +137,10 @@ class Decoder:
 
     def quick_values(self, column: str) -> Typed | None:
         """The fast path of `values`. Integers that stand among floats come as floats."""
-        sources = self._sources(column)
-        if len(sources) != 1 or column in self.selection.patterns:
+        lifts = self._lifts(column)
+        if len(lifts) != 1 or column in self.selection.patterns:
             return None
-        [(field, path)] = sources
+        [(field, path)] = lifts
         if field not in self._parsed:
             self._parsed[field] = self._parse(field)
         whole = self._parsed[field]
@@ -153,10 +153,10 @@ class Decoder:
         groups = (list(group) for _, group in groupby(values, self.samples.owner.__getitem__))
         return {group[0]: [values[row] for row in group] for group in groups}
 
-    def _sources(self, column: str) -> list[Lift]:
+    def _lifts(self, column: str) -> list[Lift]:
         own = [Lift(field, ()) for field in self.selection.fields_of(column)]
-        sources = *own, *self.selection.lifts.get(column, ())
-        return [source for source in sources if source.field in self.samples.fields]
+        lifts = *own, *self.selection.lifts.get(column, ())
+        return [lift for lift in lifts if lift.field in self.samples.fields]
 
     def _members_of(self, field: str) -> Ints:
         return self.readable(self.rows_of([self.samples.fields.index(field)]))

@@ -44,9 +44,9 @@ def spread(array: pa.Array, rows: Any, length: int) -> pa.Array:
     """`length` values: those of `array` in `rows`, which ascend, and nulls between them."""
     if len(array) == length:
         return array
-    source = np.full(length, -1)
-    source[rows] = np.arange(len(array))
-    return array.take(pa.array(source, mask=source < 0))
+    taken = np.full(length, -1)
+    taken[rows] = np.arange(len(array))
+    return array.take(pa.array(taken, mask=taken < 0))
 
 
 def json_text(value: Any) -> str:

@@ -15,8 +15,8 @@ ABSENT = object()
 
 def splits_of(name: str) -> Iterator[tuple[str, Path]]:
     """Each way to read a name as a field or column and a path into it, the whole name first."""
-    parts = name.split(".")
-    return ((".".join(parts[:n]), tuple(parts[n:])) for n in range(len(parts), 0, -1))
+    words = name.split(".")
+    return ((".".join(words[:n]), tuple(words[n:])) for n in range(len(words), 0, -1))
 
 
 def starts_of(names: Iterable[str]) -> set[str]:

@@ -178,13 +178,13 @@ class Selection:
         return self._suffixes(field)[-1] == "pt" and not self.chosen_codec(field)
 
     def _suffixes(self, field: str) -> list[str]:
-        """From the whole field down to its last part, with and then without any compression."""
-        parts = field.lower().split(".")
-        stops = (None, -1) if self.is_compressed(field) and len(parts) > 1 else (None,)
-        return [".".join(parts[i:stop]) for stop in stops for i in range(len(parts[:stop]))]
+        """From the whole field down to its last suffix, with and then without any compression."""
+        words = field.lower().split(".")
+        stops = (None, -1) if self.is_compressed(field) and len(words) > 1 else (None,)
+        return [".".join(words[i:stop]) for stop in stops for i in range(len(words[:stop]))]
 
     def is_referenced(self, field: str) -> bool:
-        """Whether the field's columns hold where its bytes lie. Compressed bytes lie nowhere."""
+        """Whether the field's columns hold references. A compressed member is always embedded."""
         if self.options.media != "reference" or self.is_compressed(field):
             return False
         types = (self._member_type(column, field) for column in self.columns_of(field))

@@ -187,7 +187,7 @@ class Side:
         return found
 
     def _refuse_numbers(self, unmatched: pa.LargeBinaryArray) -> None:
-        """As numbers, the keys from 100000 on would match, and hide that those before do not."""
+        """Integers match "100000" but not "099999", so a join would lose some rows unnoticed."""
         if pa.types.is_integer(self._arrays[self.key].type):
             numbers = pc.replace_substring_regex(unmatched, r"^0+([0-9]+)$", r"\1")
             for row in np.flatnonzero(self._lookup.rows_of(numbers) >= 0)[:1]:

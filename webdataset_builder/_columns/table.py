@@ -127,8 +127,8 @@ class _Builder(Decoder):
             self._report_lacking(~has_row, f"no row in {side.title}")
         rows, side_rows = samples.bounds[:-1][has_row], side_rows[has_row]
         self._joined = self.selection.joined(side.names)
-        for name, source in self._joined.items():
-            array, found = side.column(source, side_rows)
+        for name, entry in self._joined.items():
+            array, found = side.column(entry, side_rows)
             self._note_type(name, found)
             if name not in self._schema:
                 if array.null_count < len(array):
@@ -136,7 +136,7 @@ class _Builder(Decoder):
             elif _is_stored_alike(found, self._schema[name]):
                 self._put(name, rows, array)
             else:
-                values = dict(zip(rows.tolist(), side.values(source, side_rows), strict=True))
+                values = dict(zip(rows.tolist(), side.values(entry, side_rows), strict=True))
                 self._put(name, *self._encoded(name, values, self._schema[name]))
 
     def report_missing(self) -> None:

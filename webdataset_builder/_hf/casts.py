@@ -64,7 +64,7 @@ def _is_python_cast(found: pa.DataType, wanted: pa.DataType) -> bool:
 def cast_rows(
     rows: Iterable[tuple[Any, Row]], features: datasets.Features, tokens: Tokens, pads: bool = True
 ) -> Iterator[tuple[Any, Row]]:
-    """Rows with their media decoded. One with a corrupt member is left out if its source skips."""
+    """Rows with their media decoded. One with a corrupt member is left out if its inlet skips."""
     last = None
     for key, row in rows:
         names = features if pads else [name for name in features if name in row]

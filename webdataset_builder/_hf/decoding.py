@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from .._errors import WebDatasetError
 from .._shards.references import Reference
-from .._storage.storage import is_local
+from .._storage.storage import threads_for
 from .._tar.keys import KEY, URL
 from .._threads import PARALLEL_REQUESTS, ordered_map, thread_count
 from .features import Origin, OurMedia, is_reference, is_stored
@@ -30,8 +30,10 @@ def pace_for(examples: Sequence[Any], origin: Origin) -> Pace:
     """`examples` are the encoded values of a typical item."""
     stored = list(filter(is_stored, examples))
     references = [Reference.parse(value["path"]) for value in stored if is_reference(value)]
-    if not all(is_local(reference.shard) for reference in references):
-        return Pace(PARALLEL_REQUESTS // 2, 1)
+    # Asked for one core, `threads_for` gives more only where the network sets the pace.
+    waiting = max((threads_for(r.shard, 1, PARALLEL_REQUESTS // 2) for r in references), default=1)
+    if waiting > 1:
+        return Pace(waiting, 1)
     size = sum(len(value["bytes"] or b"") for value in stored) + sum(r.size for r in references)
     if size < SMALLEST_FOR_THREADS:
         return Pace(1, 1)

@@ -31,11 +31,11 @@ def local_copies(urls: Sequence[str], storage: Storage, dl_manager: Any) -> list
 
 
 def _in_hub_cache(urls: list[str], dl_manager: Any) -> dict[str, str]:
-    """Those that the Hub's client can fetch. Its cache outlasts revisions, and is shared."""
+    """Paths of the shards that the Hub's client can fetch. Its cache outlasts revisions."""
     try:
         return dict(zip(urls, dl_manager.download(urls), strict=True))
     except Exception as error:
-        # It gives up at a single 503, and its message holds the signed address.
+        # The client gives up at a single 503, and its message holds the signed address.
         logger.info("The Hub's client failed with %s", type(error).__name__)
     if len(urls) == 1:
         return {}

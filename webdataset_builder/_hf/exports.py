@@ -79,11 +79,11 @@ def read_parquet(
             filters = [[_nested(condition, names) for condition in each] for each in choices]
             splits = load(streaming=True, filters=filters)
     if columns := options.columns:
-        sources = columns if isinstance(columns, Mapping) else {name: name for name in columns}
-        renamed = {source: name for name, source in sources.items() if source != name}
+        entries = columns if isinstance(columns, Mapping) else {name: name for name in columns}
+        renamed = {entry: name for name, entry in entries.items() if entry != name}
         for split, rows in splits.items():
-            keys = {KEY}.intersection(rows.column_names or ()).difference(sources.values())
-            splits[split] = rows.select_columns([*sources.values(), *keys]).rename_columns(renamed)
+            keys = {KEY}.intersection(rows.column_names or ()).difference(entries.values())
+            splits[split] = rows.select_columns([*entries.values(), *keys]).rename_columns(renamed)
     return {str(split): rows for split, rows in splits.items()}
 
 

@@ -44,7 +44,7 @@ class Origin:
         references.grants.update(self.grants)
 
 
-class Member(dict[str, Any]):
+class TaggedValue(dict[str, Any]):
     """An encoded media value that knows the stream it came from, even after a join."""
 
     stream: dict[str, Any]
@@ -147,7 +147,7 @@ class OurMedia(Ours):
             return None
 
     def skips(self, value: dict[str, Any]) -> bool:
-        if isinstance(value, Member):
+        if isinstance(value, TaggedValue):
             return bool(value.stream["skips"])
         return self.origin.on_error == "skip"
 
@@ -279,8 +279,8 @@ class Video(OurMedia, datasets.Video):
     """`datasets.Video`, which reads a referenced clip only where it is played."""
 
     def _decode(self, value: dict[str, Any]) -> Any:
-        source = _file_of(value) if value["bytes"] is None else value["bytes"]
-        video = datasets.Video.decode_example(self, {"bytes": source, "path": value["path"]})
+        content = _file_of(value) if value["bytes"] is None else value["bytes"]
+        video = datasets.Video.decode_example(self, {"bytes": content, "path": value["path"]})
         video._hf_encoded = value
         return video
 
@@ -376,7 +376,7 @@ def is_stored(value: Any) -> bool:
 
 def _seed_of(value: Any) -> str:
     """What decides an image's random choices. Outside a stream, it is new at each read."""
-    if isinstance(value, Member):
+    if isinstance(value, TaggedValue):
         facts = value.stream
         member = _member_name(facts["first_frame"] or value["path"])
         return f"{facts['seed']} {facts['epoch']} {file_name(facts['shard'] or '')}/{member}"

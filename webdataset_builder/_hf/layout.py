@@ -64,7 +64,7 @@ def _refusal(error: Exception, address: dict[str, str], access: Access) -> str:
 
 
 def format_options(options: Options) -> dict[str, Any]:
-    """Those that describe the format, and are not at their default."""
+    """The options that describe the format, and are not at their default."""
     chosen = {name: getattr(options, name) for name in FORMAT_OPTIONS}
     return {name: value for name, value in chosen.items() if value != getattr(Options(), name)}
 

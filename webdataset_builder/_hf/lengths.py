@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .source import ShardsIterable, nodes_below
+from .inlet import ShardsIterable, nodes_below
 from .steps import kind_of
 
 # These give as many rows as the nodes below them, unless they work on batches.

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from .._stream.saved_states import SavedWorker
-from .states import source_states
+from .states import inlet_states
 
 
 def saved_workers(states: Sequence[Mapping[str, Any]] | None) -> list[list[SavedWorker]]:
@@ -36,4 +36,4 @@ def _dataset_states(state: Any) -> Iterator[Mapping[str, Any]]:
 
 def _worker(state: Mapping[str, Any]) -> SavedWorker:
     chain = state["examples_iterable"]
-    return SavedWorker(state["epoch"], source_states(chain) if chain else [None])
+    return SavedWorker(state["epoch"], inlet_states(chain) if chain else [None])

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from .._errors import WebDatasetError
 from .decoding import Demand, Tokens, decode_all, decode_in_order, name_sample, pace_for
-from .features import Member, OurMedia
+from .features import OurMedia, TaggedValue
 from .tensors import Tensors
 from .values import DecodeAll, Row, as_dicts, needs_decoding, one_array, python_values
 
@@ -26,7 +26,7 @@ class Skipped(NamedTuple):
 
     @staticmethod
     def of(value: Any) -> "Skipped":
-        return Skipped(isinstance(value, Member) and value.stream["refills"])
+        return Skipped(isinstance(value, TaggedValue) and value.stream["refills"])
 
 
 class RowMaker:

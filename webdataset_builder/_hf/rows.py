@@ -13,10 +13,10 @@ from typing import Any
 
 from .._threads import ordered_map
 from .casts import cast_rows
+from .inlet import adopted, inlets_of, nodes_below
 from .resizing import resized_rows, resizes, resizing_columns
 from .row_maker import RowMaker, Skipped
-from .source import adopted, nodes_below, sources_of
-from .states import Batch, Batches, Progress, Read, State
+from .states import Page, Pages, Progress, Read, State
 from .steps import kind_of
 from .tables import cast, in_sizes, resumable
 from .tensors import FAST_FORMATS, Tensors
@@ -51,18 +51,18 @@ class Formatter:
         reached: Callable[[], State | None] = state.copy
         owed = state["owed"]
         maker = RowMaker(*self._decoders(), self._node.token_per_repo_id)
-        for batch in self._batches(state):
-            with closing(maker.rows(batch.table)) as rows:
+        for page in self._pages(state):
+            with closing(maker.rows(page.table)) as rows:
                 for number, row in enumerate(rows, 1):
                     if isinstance(row, Skipped):
-                        reached, owed = partial(batch.after, number), owed + row.refills
+                        reached, owed = partial(page.after, number), owed + row.refills
                         progress.now = partial(_owing, reached, owed)
                         continue
                     while owed:
                         owed -= 1
                         progress.now = partial(_owing, reached, owed)
                         yield 0, dict(row)
-                    progress.now = reached = partial(batch.after, number)
+                    progress.now = reached = partial(page.after, number)
                     yield 0, row
         if owed:
             # The first row stands in at the end, because it can be found again after a resume.
@@ -97,15 +97,15 @@ class Formatter:
             batch = {name: [row.get(name) for row in some] for name in names}
             yield tensors.row(batch, resized, is_row=False)
 
-    def tables(self, state: State) -> Batches:
-        for table, after in in_sizes(self._batches(state), self._node.ex_iterable):
-            yield Batch(untagged(table), after)
+    def tables(self, state: State) -> Pages:
+        for table, after in in_sizes(self._pages(state), self._node.ex_iterable):
+            yield Page(untagged(table), after)
 
     @property
     def converts_columns(self) -> bool:
         """Whether `tensor_batches` applies. A corrupt image that is skipped changes the batches."""
         is_fast = self.reads_tables and self._format in FAST_FORMATS and self._node.features
-        return bool(is_fast) and not any(source.skips for source in sources_of(self.below))
+        return bool(is_fast) and not any(inlet.skips for inlet in inlets_of(self.below))
 
     def tensor_batches(self, progress: Progress) -> Generator[Row, None, None]:
         """The next batch's images are decoded while this one's other columns are made and used."""
@@ -114,22 +114,22 @@ class Formatter:
         early = [name for name, feature in features.items() if tensors.suits_ahead(feature)]
         late = [name for name in features if name not in early]
 
-        def with_images(batch: Batch) -> tuple[Batch, Row]:
-            return batch, tensors.columns(batch.table, features, early)
+        def with_images(page: Page) -> tuple[Page, Row]:
+            return page, tensors.columns(page.table, features, early)
 
-        batches = in_sizes(self._batches(progress.read()), self._node.ex_iterable)
-        with closing(ordered_map(with_images, batches, 1, ahead=1 if early else 0)) as started:
-            for batch, columns in started:
-                columns |= tensors.columns(batch.table, features, late)
-                progress.follow(batch)
+        pages = in_sizes(self._pages(progress.read()), self._node.ex_iterable)
+        with closing(ordered_map(with_images, pages, 1, ahead=1 if early else 0)) as started:
+            for page, columns in started:
+                columns |= tensors.columns(page.table, features, late)
+                progress.follow(page)
                 yield {name: columns.pop(name) for name in features}
 
-    def _batches(self, state: State) -> Batches:
+    def _pages(self, state: State) -> Pages:
         def nest(below: State, rows: int) -> State:
             return {"tables": below, "rows": rows, "owed": 0}
 
-        batches = cast(self._read(self.below, state["tables"]), self._node.features)
-        return resumable(batches, state["tables"], state["rows"], nest)
+        pages = cast(self._read(self.below, state["tables"]), self._node.features)
+        return resumable(pages, state["tables"], state["rows"], nest)
 
     def _decoders(self) -> tuple[Any, Tensors | None]:
         node = self._node
@@ -158,7 +158,7 @@ def keep_uint8(node: Any) -> None:
 
 
 def _resized_columns(node: Any) -> set[str]:
-    """Those that are resized anywhere in a chain. A `map` forgets their features."""
+    """The columns that are resized anywhere in a chain. A `map` forgets their features."""
     return set(resizing_columns(node.features)).union(*map(_resized_columns, nodes_below(node)))
 
 

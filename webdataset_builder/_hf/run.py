@@ -11,15 +11,15 @@ from typing import Any
 import pyarrow as pa
 
 from . import tables
+from .inlet import ShardsIterable, inlets_of, nodes_below
 from .interleave import interleaved
 from .resizing import resized_rows, resizes
 from .rows import Formatter, keep_uint8
-from .source import ShardsIterable, nodes_below, sources_of
-from .states import Batches, Progress, Read, State, check_layout, copied, deferred
+from .states import Pages, Progress, Read, State, check_layout, copied, deferred
 from .steps import Link, Step, kind_of
 from .values import Row
 
-_KNOWN: dict[str, Callable[[Any, State, Read], Batches]] = {
+_KNOWN: dict[str, Callable[[Any, State, Read], Pages]] = {
     "BufferShuffledExamplesIterable": tables.shuffled,
     "FormattedExamplesIterable": tables.formatted,
     "HorizontallyConcatenatedMultiSourcesExamplesIterable": tables.side_by_side,
@@ -66,9 +66,9 @@ class Run(Link):
 
     def _iter_arrow(self) -> Iterator[tuple[int, pa.Table]]:
         progress = self._state_dict
-        for batch in _read(self.ex_iterable, progress.read()):
-            progress.follow(batch)
-            yield 0, batch.table
+        for page in _read(self.ex_iterable, progress.read()):
+            progress.follow(page)
+            yield 0, page.table
 
     def __iter__(self) -> Iterator[tuple[Any, Row]]:
         progress, formatter = self._checked_progress(), _formatter(self.ex_iterable)
@@ -100,12 +100,12 @@ class Run(Link):
         return self._state_dict
 
 
-def _read(node: Any, saved: State | None) -> Batches:
+def _read(node: Any, saved: State | None) -> Pages:
     start = _start(node)
     state = saved or start
     check_layout(state, start)
     if isinstance(node, ShardsIterable):
-        return node.batches(state)
+        return node.pages(state)
     if (formatter := _formatter(node)) and formatter.reads_tables:
         return formatter.tables(state)
     if _is_interleaving_rows(node):
@@ -116,7 +116,7 @@ def _read(node: Any, saved: State | None) -> Batches:
     return _read_by_host(node, state)
 
 
-def _read_by_host(node: Any, state: State) -> Batches:
+def _read_by_host(node: Any, state: State) -> Pages:
     node = _hosted(node)
     node.load_state_dict(state)
     for _, table in node.iter_arrow():
@@ -148,7 +148,7 @@ def _hosted(node: Any) -> Any:
     """A copy of a node for the host's code to run, which reads our chains through a `Run`."""
     hosted = copy.copy(node)
     hosted._state_dict = None
-    below = [Run(n) if any(sources_of(n)) else _hosted(n) for n in nodes_below(node)]
+    below = [Run(n) if any(inlets_of(n)) else _hosted(n) for n in nodes_below(node)]
     if hasattr(node, "ex_iterables"):
         hosted.ex_iterables = below
     elif below:
@@ -157,7 +157,7 @@ def _hosted(node: Any) -> Any:
 
 
 def _formatter(node: Any) -> Formatter | None:
-    is_ours = kind_of(node) == "FormattedExamplesIterable" and any(sources_of(node))
+    is_ours = kind_of(node) == "FormattedExamplesIterable" and any(inlets_of(node))
     return Formatter(node, _read) if is_ours else None
 
 

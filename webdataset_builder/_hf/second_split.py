@@ -4,7 +4,7 @@ import sys
 import warnings
 from typing import Any
 
-from .source import sources_of
+from .inlet import inlets_of
 
 _ALREADY_SPLIT = "The stream is already one rank's share, through `rank` and `world_size`"
 
@@ -36,7 +36,7 @@ def warn_of_accelerate(dataset: Any) -> None:
 
 
 def _is_ranked(chain: Any) -> bool:
-    return any(source.stream.division.world_size > 1 for source in sources_of(chain))
+    return any(inlet.stream.division.world_size > 1 for inlet in inlets_of(chain))
 
 
 def _warn(cause: str) -> None:

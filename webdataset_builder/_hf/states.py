@@ -10,7 +10,7 @@ State = dict[str, Any]
 _NESTED = (dict, list)
 
 
-class Batch(NamedTuple):
+class Page(NamedTuple):
     """A table that is not empty, and how to resume inside it."""
 
     table: pa.Table
@@ -19,9 +19,9 @@ class Batch(NamedTuple):
     but None before that where the rows were mixed, or come from another builder."""
 
 
-Batches = Iterator[Batch]
-Read = Callable[[Any, State | None], Batches]
-"""The batches of a node, from a state or from its start."""
+Pages = Iterator[Page]
+Read = Callable[[Any, State | None], Pages]
+"""The pages of a node, from a state or from its start."""
 
 
 class Progress(dict[str, Any]):
@@ -44,9 +44,9 @@ class Progress(dict[str, Any]):
     def has_begun(self) -> bool:
         return bool(self.now or len(self))
 
-    def follow(self, batch: Batch) -> None:
-        """Moves past a batch that is being handed out."""
-        self.now = partial(batch.after, len(batch.table))
+    def follow(self, page: Page) -> None:
+        """Moves past a page that is being handed out."""
+        self.now = partial(page.after, len(page.table))
 
     def __missing__(self, key: str) -> None:
         return None
@@ -81,8 +81,8 @@ def deferred(state: Any) -> Any:
 
 
 def check_layout(saved: State, start: State) -> None:
-    """Refuses a state that another kind of node saved. A source checks its own."""
-    if _is_of_source(saved) and _is_of_source(start):
+    """Refuses a state that another kind of node saved. An inlet checks its own."""
+    if _is_of_inlet(saved) and _is_of_inlet(start):
         return
     lists = [key for key in ("ex_iterables", "previous_states") if key in start]
     is_alike = saved.keys() == start.keys() and saved.get("type") == start.get("type")
@@ -93,18 +93,18 @@ def check_layout(saved: State, start: State) -> None:
         )
 
 
-def source_states(state: Any) -> list[State | None]:
-    """The states of our sources inside a dataset's state, in the order of the chain.
+def inlet_states(state: Any) -> list[State | None]:
+    """The states of our inlets inside a dataset's state, in the order of the chain.
 
     Each resumes right after the rows that the dataset had handed out. Only steps that hold rows
     back make it inexact: a batched `map` repeats its batch, and a shuffle buffer is lost. The first
     release wrote None for a dataset of a mixture that had not started.
     """
     if isinstance(state, list):
-        return [source for item in state for source in (source_states(item) if item else [None])]
+        return [found for item in state for found in (inlet_states(item) if item else [None])]
     if not isinstance(state, dict):
         return []
-    if _is_of_source(state):
+    if _is_of_inlet(state):
         return [state]
     keys = "previous_state", "previous_states", "examples_iterable", "ex_iterables", "tables"
     below = next((state[key] for key in keys if state.get(key)), None)
@@ -112,8 +112,8 @@ def source_states(state: Any) -> list[State | None]:
         # The first release counted here the rows that it had handed out since that checkpoint.
         rows = state.get("rows", 0) + state.get("num_chunks_since_previous_state", 0)
         return [{**below, "rows": below["rows"] + rows}]
-    return source_states(below)
+    return inlet_states(below)
 
 
-def _is_of_source(state: State) -> bool:
+def _is_of_inlet(state: State) -> bool:
     return "version" in state

@@ -18,7 +18,7 @@ from . import host
 from .casts import cast_rows, cast_table, cast_value
 from .decoding import Tokens
 from .features import leaves, map_leaves, recast
-from .source import adopted, sources_of
+from .inlet import adopted, inlets_of
 from .values import Row, one_array, python_values
 
 
@@ -130,7 +130,7 @@ class Align(Step):
         super().__init__(ex_iterable)
         self._joined, self._tokens = adopted(features, ex_iterable), tokens
         self._pads = not kind_of(join).startswith("Horizontally")
-        # Each answers for the whole join, since shuffling or sharding may put any of them first.
+        # `datasets` asks a join's first node for its features, and a shuffle may put any first.
         self._is_typed, self._typed_by = join.is_typed, join.features
         # If the first dataset's rows are decoded, `datasets` decodes none of the join's.
         self._decodes = join.is_typed and not all(node.is_typed for node in join.ex_iterables)
@@ -155,7 +155,7 @@ class Align(Step):
         if self.ex_iterable.is_typed:
             blank = dict.fromkeys(self._joined if self._decodes and self._pads else ())
             return ((key, blank | row) for key, row in rows)
-        if not any(sources_of(self)):
+        if not any(inlets_of(self)):
             rows = self._with_json_parsed(rows)
         return cast_rows(rows, self._joined, self._tokens, self._pads) if self._decodes else rows
 

@@ -13,11 +13,11 @@ import numpy as np
 
 from . import cached, host, second_split
 from .features import adopt, as_export, origin_of
+from .inlet import adopted, inlets_of
 from .lengths import row_count
 from .patches import Stock, Wrappers
 from .resizing import resizes
 from .run import Run
-from .source import adopted, sources_of
 from .states import Progress, State
 from .steps import Filter, Fold, Rename, aligned
 from .values import holds_media
@@ -56,9 +56,9 @@ class IterableDataset(datasets.IterableDataset):
         finally:
             self._starting_state_dict = saved
             self._state_dict = live
-        if self.epoch:  # Then the parent has copied the sources.
-            for source in sources_of(run):
-                source.epoch = self.epoch
+        if self.epoch:  # Then the parent has copied the inlets.
+            for inlet in inlets_of(run):
+                inlet.epoch = self.epoch
         return run
 
     def _starting_state(self) -> dict[str, Any]:
@@ -68,7 +68,7 @@ class IterableDataset(datasets.IterableDataset):
         return {"examples_iterable": None, "epoch": self.epoch}
 
     def __iter__(self) -> Iterator[Any]:
-        """Until its first row, a worker would report the state of its parent or its last pass."""
+        """Resets the state at once, since a worker may be asked for it before its first row."""
         self._state_dict = state = self._starting_state()
         state["examples_iterable"] = state["examples_iterable"] or Progress(self._start_of_worker)
         rows: Iterator[Any] = super().__iter__()
@@ -95,7 +95,7 @@ class IterableDataset(datasets.IterableDataset):
         return super().shard(*arguments, **keywords)
 
     def load_state_dict(self, state_dict: dict[str, Any], *more: Any, **keywords: Any) -> None:
-        """Until its first row, a resumed worker would report the start of the epoch."""
+        """Keeps the state at once, since a worker may be asked for it before its first row."""
         super().load_state_dict(state_dict, *more, **keywords)
         self._state_dict = copy.deepcopy(state_dict)
 
@@ -158,7 +158,7 @@ class IterableDataset(datasets.IterableDataset):
         return self._after(step, batched.info.features)
 
     def decode(self, enable: bool = True, num_threads: Any = 0, *more: Any, **keywords: Any) -> Any:
-        """Stock's threads are a `map`. Tables have our threads, and decoded rows need none."""
+        """Stock decodes on threads through a `map`, which tables and decoded rows do not need."""
         without_map = super().decode(enable, 0, *more, **keywords)
         if self._has_tables or without_map.features == self.info.features:
             return without_map
@@ -203,7 +203,7 @@ class CountedIterableDataset(IterableDataset):
         return count
 
     def __bool__(self) -> bool:
-        """As any other stream, also if it is empty."""
+        """A stream is true even if it is empty. Python would otherwise ask `__len__`."""
         return True
 
 
@@ -226,13 +226,13 @@ def _with_flat_arrays(value: Any) -> Any:
 def _choose_class(stock: Stock, self: Any, *arguments: Any, **keywords: Any) -> None:
     """`datasets` spells out its own class wherever it derives a stream."""
     stock(self, *arguments, **keywords)
-    sources = list(sources_of(getattr(self, "_ex_iterable", None)))
-    if sources and getattr(self, "_distributed", None):
+    inlets = list(inlets_of(getattr(self, "_ex_iterable", None)))
+    if inlets and getattr(self, "_distributed", None):
         second_split.refuse_split_by_node(self._ex_iterable)
-    if not sources:
+    if not inlets:
         if cached.looks_exported(self.info.features) and not origin_of(self.info.features):
             self.info.features = as_export(self.info.features)
-    elif type(self) is datasets.IterableDataset and all(s.has_tables for s in sources):
+    elif type(self) is datasets.IterableDataset and all(s.has_tables for s in inlets):
         chain = vars(self).pop("_ex_iterable")
         self.__class__ = _class_for(chain)
         if hasattr(chain, "ex_iterables") and self.info.features:

@@ -12,14 +12,14 @@ import pyarrow.compute as pc
 
 from .._columns.types import MEDIA_STORAGE
 from .._tar.buffers import Ints
-from .features import LISTS, Member, leaves
+from .features import LISTS, TaggedValue, leaves
 from .schemas import array_ndim
 
 Row = dict[str, Any]
 DecodeAll = Callable[[list[Any], Any], list[Any]]
 
 # Inside a stream, each media value carries these facts about the stream that it came from.
-# They become `Member.stream`, and are taken off before a table reaches a user.
+# They become `TaggedValue.stream`, and are taken off before a table reaches a user.
 STREAM_FACTS = pa.struct(
     {
         "skips": pa.bool_(),
@@ -46,8 +46,8 @@ def python_values(array: pa.Array, feature: Any, decode_all: DecodeAll | None = 
     if layout := array_layout(array, feature):
         numbers, shapes = layout
         bounds = pairwise(np.append(0, shapes.prod(axis=1).cumsum()).tolist())
-        spans = zip(bounds, shapes.tolist(), strict=True)
-        return [numbers[start:stop].reshape(shape).copy() for (start, stop), shape in spans]
+        ranges = zip(bounds, shapes.tolist(), strict=True)
+        return [numbers[start:stop].reshape(shape).copy() for (start, stop), shape in ranges]
     if isinstance(feature, dict):
         columns = [python_values(array.field(key), feature[key], decode_all) for key in feature]
         return as_dicts(list(feature), columns, len(array))
@@ -61,7 +61,7 @@ def python_values(array: pa.Array, feature: Any, decode_all: DecodeAll | None = 
         columns = [array.field(name).to_pylist() for name in MEDIA_STORAGE.names]
         values = as_dicts(MEDIA_STORAGE.names, columns, len(array))
         if array.type == TAGGED_MEDIA and needs_decoding(feature):
-            values = list(map(_member, values, array.field("stream").to_pylist()))
+            values = list(map(_tagged_value, values, array.field("stream").to_pylist()))
     else:
         values = array.to_pylist()
     return decode_all(values, feature) if decode_all and needs_decoding(feature) else values
@@ -74,12 +74,12 @@ def _parsed(texts: list[str], feature: Any) -> list[Any]:
         return list(map(feature.decode_example, texts))
 
 
-def _member(value: Row, stream: dict[str, Any] | None) -> Row:
+def _tagged_value(value: Row, stream: dict[str, Any] | None) -> Row:
     if stream is None:
         return value
-    member = Member(value)
-    member.stream = stream
-    return member
+    with_tag = TaggedValue(value)
+    with_tag.stream = stream
+    return with_tag
 
 
 def tagged(table: pa.Table, urls: pa.ChunkedArray, facts: dict[str, Any]) -> pa.Table:

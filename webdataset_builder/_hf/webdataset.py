@@ -39,6 +39,7 @@ from .config import (
 )
 from .downloads import local_copies
 from .features import Origin, adopt
+from .inlet import ShardsIterable
 from .resizing import resizing_columns, with_resizing
 from .resume import saved_workers
 from .schemas import (
@@ -49,7 +50,6 @@ from .schemas import (
     with_array_marks,
     without_empty_objects,
 )
-from .source import ShardsIterable
 from .values import as_torch
 
 CACHE_FORMAT = "webdataset-builder-1"

@@ -133,11 +133,11 @@ def _read_file(tokens: dict[str, Any] | None, path: str) -> bytes:
     return data
 
 
-def _card(written: Written, sources: list[Any]) -> str:
+def _card(written: Written, inputs: list[Any]) -> str:
     """With features on the card, `datasets` does not guess them from the first five samples."""
     known = {}
     for field, column in written.columns.items():
-        found = [s.features[column.name] for s in sources if column.name in (s.features or ())]
+        found = [s.features[column.name] for s in inputs if column.name in (s.features or ())]
         if found and all(feature == found[0] for feature in found):
             known[field] = found[0]
     schema = {field: for_card(column.type) for field, column in written.columns.items()}

@@ -112,9 +112,9 @@ def _resampled(pixels: Pixels, resize: Resize, box: Box, is_mirrored: bool) -> P
     height, width = resize.size
     rows, top, down = _reach(box.top, box.height, height, pixels.array.shape[0])
     columns, left, across = _reach(box.left, box.width, width, pixels.array.shape[1])
-    window = Pixels(pixels.array[rows, columns], pixels.mode)
+    reached = Pixels(pixels.array[rows, columns], pixels.mode)
     resample = _with_simd if simd and pixels.mode in ("RGB", "L") else _with_pillow
-    array = resample(window, Box(left, top, across, down), width, height)
+    array = resample(reached, Box(left, top, across, down), width, height)
     if is_mirrored:  # Channel by channel is four times as fast as pixel by pixel.
         array = np.dstack(list(np.atleast_3d(array[:, ::-1]).transpose(2, 0, 1))).reshape(
             array.shape

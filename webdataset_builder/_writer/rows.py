@@ -1,6 +1,6 @@
 """Rows to samples, in two passes.
 
-The first pass encodes each value and puts it in a spool. Only when every split has been seen are
+The first pass encodes each value and puts it in a spill. Only when every split has been seen are
 the fields known, since a late value can change its column's suffix, and with them the sizes.
 """
 
@@ -23,7 +23,7 @@ from .._tar.members import Members
 from .._tar.packing import Contents
 from .._tar.samples import MAX_FIELDS, Samples
 from .shards import size_in_tar
-from .spool import Spool
+from .spill import Spill
 from .values import OVERHEAD, Intake, ReadFile
 
 BATCH_SIZE = 4 << 20
@@ -41,7 +41,7 @@ class RowWriter:
     def __init__(self, scratch: Path, batch_size: int = BATCH_SIZE) -> None:
         self._scratch, self._batch_size = scratch, batch_size
         self._columns: dict[str, Column] = {}
-        self._spools: dict[str, Spool] = {}
+        self._spills: dict[str, Spill] = {}
         self._has_bare_rows = False
         self._null_holder: Column | None = None
         """The JSON column in which bare rows get their member."""
@@ -53,10 +53,10 @@ class RowWriter:
         expected = {name: self._column(name).expected(type_) for name, type_ in declared.items()}
         for name, type_ in expected.items():
             self._columns[name].declare(type_)
-        spool = self._spools[split] = Spool(self._scratch)
+        spill = self._spills[split] = Spill(self._scratch)
         count = 0
         for keys, values in self._batches(rows, expected, Intake(read_file)):
-            spool.add(self._encoded(keys, values))
+            spill.add(self._encoded(keys, values))
             count += len(keys)
         return count
 
@@ -73,10 +73,10 @@ class RowWriter:
         return by_field
 
     def size(self, split: str) -> int:
-        return sum(size_in_tar(self._samples(table)[0]) for table in self._spools[split])
+        return sum(size_in_tar(self._samples(table)[0]) for table in self._spills[split])
 
     def contents(self, split: str) -> Iterator[Contents]:
-        for table in self._spools[split].drain():
+        for table in self._spills[split].drain():
             samples, columns = self._samples(table)
             yield Contents(samples, np.concatenate([ranges_of(array)[0] for array in columns]))
 
@@ -176,10 +176,10 @@ def _side_by_side(
     keys: pa.LargeBinaryArray, fields: list[str], arrays: list[pa.LargeBinaryArray]
 ) -> Samples:
     """A sample for each key, with a member for each array that is not null in its row."""
-    spans = list(map(ranges_of, arrays))
-    bases = np.cumsum([0, *(len(data) for data, _, _ in spans[:-1])])
-    starts = np.stack([start for _, start, _ in spans], 1)
-    ends = np.stack([end for _, _, end in spans], 1)
+    ranges = list(map(ranges_of, arrays))
+    bases = np.cumsum([0, *(len(data) for data, _, _ in ranges[:-1])])
+    starts = np.stack([start for _, start, _ in ranges], 1)
+    ends = np.stack([end for _, _, end in ranges], 1)
     is_present = np.stack(list(map(_is_valid, arrays)), 1)
     owner, field = is_present.nonzero()
     suffixes = pa.array(fields, pa.large_binary()).take(field)

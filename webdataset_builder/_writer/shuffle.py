@@ -2,7 +2,7 @@
 
 Each sample draws a 64-bit number from the seed and its position, and the samples are sorted by
 these draws. So the order is `permutation(count, seed)`, whatever the sizes of samples or of memory.
-What does not fit in memory is dealt into spools by the leading bits of the draws, and each spool is
+What does not fit in memory is dealt into spills by the leading bits of the draws, and each spill is
 then sorted in the same way.
 """
 
@@ -18,7 +18,7 @@ from .._tar.buffers import gather, ranges_of
 from .._tar.members import Members
 from .._tar.packing import Contents
 from .._tar.samples import Samples
-from .spool import Spool
+from .spill import Spill
 
 MEMORY = 32 << 20
 BITS_PER_PASS = 6
@@ -35,20 +35,20 @@ def _sorted(
     tables: Iterable[pa.Table], scratch: Path, memory: int, equal_bits: int
 ) -> Iterator[pa.Table]:
     """The draws of all samples in `tables` agree in their first `equal_bits`."""
-    spools = [Spool(scratch) for _ in range(1 << BITS_PER_PASS)]
+    spills = [Spill(scratch) for _ in range(1 << BITS_PER_PASS)]
     for number, (run, is_last) in enumerate(_sorted_runs(tables, memory)):
         if number == 0 and is_last:
             yield run
             return
         homes = run["draw"].to_numpy() << np.uint64(equal_bits) >> np.uint64(64 - BITS_PER_PASS)
-        bounds = homes.searchsorted(np.arange(len(spools) + 1, dtype=np.uint64)).tolist()
-        for spool, (start, stop) in zip(spools, pairwise(bounds), strict=True):
+        bounds = homes.searchsorted(np.arange(len(spills) + 1, dtype=np.uint64)).tolist()
+        for spill, (start, stop) in zip(spills, pairwise(bounds), strict=True):
             if start < stop:
-                spool.add(run[start:stop])
+                spill.add(run[start:stop])
         del run
-    for spool in spools:
-        if spool:
-            yield from _sorted(spool.drain(), scratch, memory, equal_bits + BITS_PER_PASS)
+    for spill in spills:
+        if spill:
+            yield from _sorted(spill.drain(), scratch, memory, equal_bits + BITS_PER_PASS)
 
 
 def _sorted_runs(tables: Iterable[pa.Table], memory: int) -> Iterator[tuple[pa.Table, bool]]:

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pyarrow as pa
 
-# The disk space of a spool is given back one file at a time.
+# The disk space of a spill is given back one file at a time.
 FILE_SIZE = 64 << 20
 
 
-class Spool:
+class Spill:
     """Each table is an Arrow stream of its own, so their columns may differ."""
 
     def __init__(self, scratch: Path) -> None:

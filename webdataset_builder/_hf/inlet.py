@@ -1,4 +1,4 @@
-"""A `Stream` as the innermost iterable of an `IterableDataset`. It hands out encoded tables."""
+"""The inlet: the innermost node of a chain, which hands out a `Stream` as encoded tables."""
 
 import copy
 import weakref
@@ -18,7 +18,7 @@ from .._tar.keys import URL
 from . import host
 from .features import Origin, adopt
 from .schemas import conformed
-from .states import Batch, Batches, Progress, State
+from .states import Page, Pages, Progress, State
 from .values import Row, as_dicts, json_as_text, one_array, python_values, tagged, untagged
 
 
@@ -37,7 +37,7 @@ class ShardsIterable(host.Node):
         self._features = features
         self._takes_epoch = False
         self.epoch = 0
-        """That of `set_epoch`. The stream's own stays 0 where `take` or `skip` pins its order."""
+        """From `set_epoch`. `stream.epoch` stays 0 where `take` or `skip` pins the order."""
         self._sleep_on_threads_shutdown = False
 
     @property
@@ -54,20 +54,20 @@ class ShardsIterable(host.Node):
 
     def _iter_arrow(self) -> Iterator[tuple[int, pa.Table]]:
         progress = self._progress()
-        for batch in self.batches(progress.read()):
-            progress.follow(batch)
-            yield 0, untagged(batch.table)
+        for page in self.pages(progress.read()):
+            progress.follow(page)
+            yield 0, untagged(page.table)
 
     def __iter__(self) -> Iterator[tuple[int, Row]]:
         progress, features = self._progress(), self._features
-        for table, after in self.batches(progress.read()):
+        for table, after in self.pages(progress.read()):
             columns = [python_values(one_array(table[name]), features[name]) for name in features]
             for number, row in enumerate(as_dicts(list(features), columns, len(table)), 1):
                 progress.now = partial(after, number)
                 # The host's own encoder passes over some of the JSON inside lists.
                 yield 0, row if self.has_tables else json_as_text(row, features)
 
-    def batches(self, state: State) -> Batches:
+    def pages(self, state: State) -> Pages:
         schema = self._features.arrow_schema
         options = self.stream.reader.options
         facts = {"skips": self.skips, "refills": self.stream.refills, "seed": str(options.seed)}
@@ -78,7 +78,7 @@ class ShardsIterable(host.Node):
                 epoch = self.epoch + (batch.after(1).repeats if options.repeat else 0)
                 table = conformed(batch.table, self._features, schema)
                 table = tagged(table, batch.table[URL], facts | {"epoch": epoch})
-                yield Batch(table, partial(self._state_after, batch.after))
+                yield Page(table, partial(self._state_after, batch.after))
 
     def _state_after(self, after: Callable[[int], Checkpoint], rows: int) -> State:
         return self.stream.state(after(rows))
@@ -88,7 +88,7 @@ class ShardsIterable(host.Node):
         return self._state_dict
 
     def _progress(self) -> Progress:
-        """A copy of a node has a plain dict in its place, until `datasets` begins a pass."""
+        """In a copied node, `_state_dict` is a plain dict until `datasets` begins a pass."""
         return self._state_dict if isinstance(self._state_dict, Progress) else Progress(self._start)
 
     def _start(self) -> State:
@@ -110,16 +110,16 @@ class ShardsIterable(host.Node):
     def shard_data_sources(
         self, num_shards: int, index: int, contiguous: bool = True
     ) -> "ShardsIterable":
-        members = self.split_shard_indices_by_worker(num_shards, index, contiguous=contiguous)
-        return self._over(self.stream.share(index, num_shards, members))
+        numbers = self.split_shard_indices_by_worker(num_shards, index, contiguous=contiguous)
+        return self._over(self.stream.share(index, num_shards, numbers))
 
     def reshard_data_sources(self) -> "ShardsIterable":
         return self._over(self.stream.resharded())
 
     def _over(self, stream: Stream) -> "ShardsIterable":
-        source = ShardsIterable(stream, self._features, self.origin, self.has_tables)
-        source.epoch = self.epoch
-        return source
+        inlet = ShardsIterable(stream, self._features, self.origin, self.has_tables)
+        inlet.epoch = self.epoch
+        return inlet
 
 
 def _close(reference: Callable[[], Any]) -> None:
@@ -131,7 +131,7 @@ def nodes_below(node: Any) -> list[Any]:
     return [node.ex_iterable] if hasattr(node, "ex_iterable") else getattr(node, "ex_iterables", [])
 
 
-def sources_of(chain: Any) -> Iterator[ShardsIterable]:
+def inlets_of(chain: Any) -> Iterator[ShardsIterable]:
     return (node for node in _innermost(chain) if isinstance(node, ShardsIterable))
 
 
@@ -141,7 +141,7 @@ def adopted(features: datasets.Features, chain: Any) -> datasets.Features:
     Media that went through a user's function have lost their tag. They are skipped when corrupt
     only if every dataset in the chain skips.
     """
-    origin = next((source.origin for source in sources_of(chain)), Origin())
+    origin = next((inlet.origin for inlet in inlets_of(chain)), Origin())
     all_skip = all(isinstance(node, ShardsIterable) and node.skips for node in _innermost(chain))
     return adopt(features, origin if all_skip else replace(origin, on_error="raise"))
 
