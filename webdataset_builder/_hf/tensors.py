@@ -83,23 +83,27 @@ class Tensors:
 
     def columns(self, table: pa.Table, features: datasets.Features, names: list[str]) -> Row:
         try:
-            return {name: self._column(one_array(table[name]), features[name]) for name in names}
+            return {name: self._column(table[name], features[name]) for name in names}
         except WebDatasetError as error:
             name_sample_in(error, {n: table[n].to_pylist() for n in (KEY, URL) if n in features})
             raise
 
-    def _column(self, array: pa.Array, feature: Any) -> Any:
+    def _column(self, chunks: pa.ChunkedArray, feature: Any) -> Any:
+        if _gives_pixels(feature) and needs_decoding(feature):
+            # Joining the chunks would copy every file, while the threads wait.
+            values = [value for chunk in chunks.chunks for value in python_values(chunk, feature)]
+            if values and all(is_stored(value) and not feature.skips(value) for value in values):
+                images = self._images(values, feature)
+                if feature.resize or isinstance(images, _Pixels):
+                    return self.value(images)
+                return self._batch(images)
+        array = one_array(chunks)
         if resizes(feature) and holds_media(feature):
             return self.value(python_values(array, feature, self.decode_all))
         block = None if array.null_count else _block(array, feature)
         if block is not None and (self._format != "jax" or _fits_jax(block)):
             column = self._formatter._tensorize(block)
             return column.copy() if column is block else column  # Arrow's memory is read-only.
-        if _gives_pixels(feature) and needs_decoding(feature):
-            values = python_values(array, feature)
-            if all(map(is_stored, values)):
-                images = self._images(values, feature)
-                return self._batch(images) if isinstance(images, list) else self.value(images)
         return self._batch(python_values(array, feature, self.decode_all))
 
     def _batch(self, values: list[Any]) -> Any:
