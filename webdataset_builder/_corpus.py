@@ -60,7 +60,6 @@ def open_corpus(
     patterns: Sequence[str],
     given: Mapping[str, Any],
     access: Access,
-    config: str | None = None,
     needs_splits: bool = True,
 ) -> Corpus:
     """`given` options win over a card's. Without `needs_splits`, only a card divides a folder."""
@@ -68,7 +67,7 @@ def open_corpus(
     if not patterns:
         raise ValueError("Name at least one shard")
     card_options: dict[str, Any] = {}
-    if (home := home_of(patterns, config)) is None:
+    if (home := home_of(patterns)) is None:
         files = {"train": find_files(patterns, access)}
     else:
         home, files, card_options = _look_into(home, access, needs_splits)
@@ -76,13 +75,8 @@ def open_corpus(
     return Corpus(reader, splits, home, bool(card_options))
 
 
-def home_of(patterns: Sequence[str], config: str | None = None) -> Home | None:
-    home = _home(patterns[0]) if len(patterns) == 1 else None
-    if config is None:
-        return home
-    if not (home and home.address):
-        raise ValueError("A config belongs to a card. Name one local folder, or one Hub id.")
-    return home._replace(address={**home.address, "name": config})
+def home_of(patterns: Sequence[str]) -> Home | None:
+    return _home(patterns[0]) if len(patterns) == 1 else None
 
 
 def warn_of_strays(files: Iterable[str], splits: Mapping[str, Sequence[str]]) -> None:

@@ -121,12 +121,12 @@ def test_a_key_of_two_shards_is_reported(run, tmp_path):
     assert "same key, such as '000000'" in facts["warnings"][0]
 
 
-def test_a_shuffle_spans_all_shards_and_follows_its_seed(run, tmp_path):
+def test_a_shuffle_spans_all_shards_and_is_the_same_at_each_run(run, tmp_path):
     shards = [write_tar(tmp_path / f"{n}.tar", text_members(10, 10 * n)) for n in range(2)]
-    for name, seed in {"a": 1, "b": 1, "c": 2}.items():
-        run("convert", *shards, "-o", tmp_path / name, "--shuffle", "--seed", seed)
-    first, same, other = (members_in(tmp_path / name) for name in "abc")
-    assert first == same != other
+    for name in "ab":
+        run("convert", *shards, "-o", tmp_path / name, "--shuffle")
+    first, same = (members_in(tmp_path / name) for name in "ab")
+    assert first == same
     assert sorted(first) == list(text_members(20))
     assert {name[4] for name, _ in first[:30]} == {"0", "1"}
 

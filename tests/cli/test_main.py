@@ -24,7 +24,7 @@ COMMAND = Path(sys.executable).with_name("webdataset-builder")
         (["convert", "a.tar", "-o", "new", "--columns", "txet"], "txet"),
         (["verify", "a{.tar"], "braces"),
         (["verify", "pipe:cat a.tar"], "shell command"),
-        (["verify", "a.tar", "--config", "x"], "belongs to a card"),
+        (["inspect", "a.tar", "--card", "--filter", "cls = 1"], "takes no --filter"),
         (["convert", "a.tar", "-o", "new", "--to", "parquet", "--shuffle"], "needs --to tar"),
         (["verify", "unknown://host/a.tar"], "unknown"),
         (["inspect", "a.tar", "--infer-samples", "many"], "infer_samples"),

@@ -152,14 +152,21 @@ def test_the_command_for_what_is_no_shard(run, given):
     assert run("verify", "OUT", "--json").json["samples"] == 1
 
 
+def test_a_remedy_in_json_names_flags_too(run):
+    Path("a.tar").write_bytes(BAD_JSON)
+    [problem] = run("verify", "a.tar", "--json").json["problems"]
+    [flag] = re.findall(FLAG, problem["remedy"])
+    assert run("verify", "a.tar", *flag.split()).status == 0
+
+
 def test_the_config_that_a_card_leaves_open(run):
     for name in "ab":
-        write_tar(Path(f"data/{name}.tar"), text_members(1))
-    configs = [{"config_name": name, "data_files": f"{name}.tar"} for name in "ab"]
+        write_tar(Path(f"data/{name}/0.tar"), text_members(1))
+    configs = [{"config_name": name, "data_files": f"{name}/*"} for name in "ab"]
     Path("data/README.md").write_text(f"---\nconfigs: {configs}\n---\n")
     first = run("verify", "data", "--json")
-    [flag] = re.findall(FLAG, first.err)
-    again = run("verify", "data", "--json", *flag.split())
+    [pattern] = re.findall(r"such as '(.*)'", first.err)
+    again = run("verify", pattern.replace("folder", "data/a"), "--json")
     assert (first.json["samples"], again.json["samples"]) == (2, 1)
 
 

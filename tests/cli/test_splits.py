@@ -98,8 +98,6 @@ def test_a_card_gives_splits_and_options_to_every_command(run, tmp_path):
     verified = run("verify", folder, "--json").json
     assert verified["samples"] == 4
     assert "c.tar" in verified["warnings"][0]
-    assert pasted(run("inspect", folder, "--config", "rest", "--json").json) == ["c.1", "c.2"]
-    assert run("inspect", folder, "--config", "other").status == 2
     run("convert", folder, "-o", tmp_path / "out")
     assert loaded(tmp_path / "out") == {"fit": ["a.1", "a.2"], "held_out": ["b.1", "b.2"]}
 

@@ -77,6 +77,12 @@ def test_gathered_frames_are_verified_and_converted(run, tmp_path):
     assert problem["member"] == "a.f3.png"
 
 
+def test_a_filter_that_does_not_fit_a_parquet_column_is_refused(run, tmp_path):
+    pq.write_table(pa.table({"n": [1]}), tmp_path / "in.parquet")
+    result = run("convert", tmp_path / "in.parquet", "-o", tmp_path / "out", "--filter", "n > abc")
+    assert (result.status, "does not fit" in result.err) == (2, True)
+
+
 def test_convert_filters_parquet_files_and_loose_files(run, tmp_path):
     metas = [{"score": 1}, {"score": 0}]
     pq.write_table(pa.table({"__key__": ["a", "b"], "json": metas}), tmp_path / "in.parquet")

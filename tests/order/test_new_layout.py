@@ -96,6 +96,21 @@ def test_nodes_are_ranks_too(paths, shuffle):
     assert sorted(seen + rest(ranks(paths, 3, 1, shuffle=shuffle, resume=states))) == ALL
 
 
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda ds: ds.skip(3).map(dict),
+        lambda ds: ds.take(9),
+        lambda ds: ds.repeat(2),
+        lambda ds: split_dataset_by_node(ds, 0, 7),
+    ],
+)
+def test_a_step_that_would_count_anew_is_refused(paths, step):
+    _, states = stopped([step(stream(paths))], 2)
+    with pytest.raises(ValueError, match="would count anew"):
+        stream(paths, resume=states)
+
+
 def test_states_that_do_not_make_one_run_are_refused(paths):
     _, states = stopped(ranks(paths, 3, shuffle=4), 2)
     _, [_, _, later] = stopped(ranks(paths, 3, 1, shuffle=4), 2)

@@ -244,6 +244,13 @@ def test_what_is_saved_stands_alone(tmp_path, shards, save, step):
     ]
 
 
+def test_gathered_references_are_embedded_in_parquet(tmp_path, shards):
+    dataset = ours(shards, media="reference", columns={"frames": "*bmp"})
+    dataset.to_parquet(tmp_path / "out.parquet")
+    rows = pq.read_table(tmp_path / "out.parquet")["frames"].to_pylist()
+    assert [frame["bytes"] for frames in rows for frame in frames] == IMAGES
+
+
 def test_the_builders_own_parquet_stands_alone(tmp_path, shards):
     builder = webdataset_builder.WebDataset(data_files=shards, media="reference")
     builder.download_and_prepare(str(tmp_path / "out"), file_format="parquet")

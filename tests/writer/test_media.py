@@ -40,6 +40,7 @@ def test_remote_references_are_fetched(tmp_path):
 STEPS = {
     "map": lambda ds: ds.map(lambda row: row),
     "map with features": lambda ds: ds.map(lambda row: {}, features=ds.features),
+    "map, then cast": lambda ds: ds.map(lambda row: row).cast(ds.features),
     "batched map": lambda ds: ds.map(lambda batch: {}, batched=True),
     "filter": lambda ds: ds.filter(lambda row: True),
     "undecoded": lambda ds: ds.decode(False),

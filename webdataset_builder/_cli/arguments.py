@@ -30,7 +30,6 @@ def parser() -> argparse.ArgumentParser:
     def command(name: str, summary: str, decodes: bool = True) -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
         added.add_argument("shards", nargs="+", help="a folder or Hub id; paths, patterns or URLs")
-        added.add_argument("--config", metavar="NAME", help="one of the configs of a card")
         added.add_argument("--json", action="store_true", help="print the result as JSON")
         _add_reader_options(added, decodes)
         return added
@@ -65,12 +64,9 @@ def parser() -> argparse.ArgumentParser:
     convert.add_argument(
         "--shard-size", type=_size, default="500MB", metavar="SIZE", help="default: 500MB"
     )
-    # These two are not the reader's options of the same names, which order a stream.
+    # This is not the reader's option of the same name, which orders a stream.
     convert.add_argument(
         "--shuffle", dest="shuffles", action="store_true", help="write each split in a random order"
-    )
-    convert.add_argument(
-        "--seed", dest="shuffle_seed", type=int, default=0, metavar="N", help="decides that order"
     )
     convert.add_argument(
         "--on-error", choices=CHOICES["on_error"], help="skip: leave out, and list, what is damaged"

@@ -51,7 +51,7 @@ def run(arguments: Namespace) -> Result:
         "files": list(map(str, files)),
         "samples": samples,
         "splits": counts,
-        "skipped": None if skipped is None else list(map(problem_facts, skipped)),
+        "skipped": None if skipped is None else problem_facts(skipped, arguments),
     }
     count = sum(file.suffix in (".tar", ".parquet") for file in files)
     lines = [f"Left out: {error.finding}" for error in skipped or ()]
@@ -62,7 +62,6 @@ def run(arguments: Namespace) -> Result:
 
 
 def _check_flags(arguments: Namespace) -> None:
-    Options(seed=arguments.shuffle_seed).validate()
     if arguments.to != "tar" and (arguments.unclosed or arguments.shuffles):
         flag = "--unclosed" if arguments.unclosed else "--shuffle"
         raise ValueError(f"{flag} needs --to tar. Convert to tar first, and that to Parquet.")
@@ -108,7 +107,7 @@ def _files_of(shards: list[Shard]) -> list[str]:
 
 
 def _from_other_files(arguments: Namespace, refusal: NotShardsError) -> Outcome:
-    access, home = access_from(arguments), home_of(arguments.shards, arguments.config)
+    access, home = access_from(arguments), home_of(arguments.shards)
     files = files_in(home.folder, access) if home else find_files(arguments.shards, access)
     data = [file for file in files if not (is_description(file) or may_describe(file))]
     tables = [file for file in data if file.endswith(".parquet")]
@@ -152,8 +151,7 @@ def _write(arguments: Namespace, splits: Mapping[str, Any]) -> dict[str, int]:
     """Gives the number of samples in each split."""
     from .._hf.write import write
 
-    size, seed = arguments.shard_size, arguments.shuffle_seed
-    write(splits, arguments.output, shard_size=size, shuffle=arguments.shuffles, seed=seed)
+    write(splits, arguments.output, shard_size=arguments.shard_size, shuffle=arguments.shuffles)
     counts = dict.fromkeys(splits, 0)
     for name, count in json.loads((arguments.output / "sizes.json").read_text()).items():
         counts[name.rpartition("-")[0]] += count
@@ -167,7 +165,7 @@ def _to_tars(
     has_card_options: bool,
     draft: Draft,
 ) -> Outcome:
-    seed = arguments.shuffle_seed if arguments.shuffles else None
+    seed = Options.seed if arguments.shuffles else None
     repacker = Repacker(reader, draft, arguments.shard_size, seed)
     prefixes = {split: split if len(inputs) > 1 else "shard" for split in inputs}
     counts = {split: repacker.write(inputs[split], prefixes[split]) for split in inputs}

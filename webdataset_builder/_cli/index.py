@@ -43,7 +43,7 @@ def run(arguments: Namespace) -> Result:
     ]
     summary = f"Indexed {counted(len(counts), 'shard')}, {counted(sum(counts.values()), 'sample')}"
     return Result(
-        {"indexes": written, "problems": list(map(problem_facts, problems))},
+        {"indexes": written, "problems": problem_facts(problems, arguments)},
         [*problem_lines(problems, arguments), summary],
         is_clean=not problems,
     )

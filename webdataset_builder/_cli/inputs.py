@@ -14,7 +14,7 @@ def access_from(arguments: Namespace) -> Access:
 
 def open_input(arguments: Namespace, needs_splits: bool = True) -> Corpus:
     given, access = given_options(arguments), access_from(arguments)
-    return open_corpus(arguments.shards, given, access, arguments.config, needs_splits)
+    return open_corpus(arguments.shards, given, access, needs_splits)
 
 
 def with_names_settled(corpus: Corpus) -> Corpus:

@@ -18,6 +18,11 @@ from .terminal import Result, counted, size_text, table
 
 
 def run(arguments: Namespace) -> Result:
+    if arguments.card and (arguments.filters or arguments.join):
+        raise ValueError(
+            "A card describes the shards as they are, so --card takes no --filter or --join. "
+            "Write the subset with `convert` first."
+        )
     corpus = open_input(arguments)
     reader = corpus.reader
     if arguments.card:
@@ -74,7 +79,7 @@ def _summary(
         "fields": fields,
         "examples": examples,
         "call": "\n".join(call),
-        "problems": list(map(problem_facts, total.problems)),
+        "problems": problem_facts(total.problems, arguments),
     }
     lines = [", ".join(_amounts(total)), ""]
     if list(by_split) != ["train"]:

@@ -73,6 +73,12 @@ def problem_lines(problems: Iterable[WebDatasetError], arguments: Namespace) -> 
     return [in_flags(str(problem), arguments) for problem in problems]
 
 
-def problem_facts(error: WebDatasetError) -> dict[str, Any]:
-    place = {name: getattr(error, name) for name in ("shard", "key", "member", "offset")}
-    return {**place, "cause": error.cause, "remedy": error.remedy}
+def problem_facts(
+    problems: Iterable[WebDatasetError], arguments: Namespace
+) -> list[dict[str, Any]]:
+    names = "shard", "key", "member", "offset", "cause"
+    return [
+        {name: getattr(problem, name) for name in names}
+        | {"remedy": in_flags(problem.remedy, arguments)}
+        for problem in problems
+    ]

@@ -44,7 +44,7 @@ def run(arguments: Namespace) -> Result:
     samples = sum(of_shard.samples for of_shard in findings)
     summary = f"{counted(len(shards), 'shard')}, {counted(samples, 'sample')}"
     return Result(
-        {"shards": len(shards), "samples": samples, "problems": list(map(problem_facts, problems))},
+        {"shards": len(shards), "samples": samples, "problems": problem_facts(problems, arguments)},
         [*problem_lines(problems, arguments), f"{summary}, {counted(len(problems), 'problem')}"],
         is_clean=not problems,
     )

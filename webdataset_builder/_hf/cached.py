@@ -40,7 +40,7 @@ from .resizing import (
     with_resizing,
 )
 from .tensors import FAST_FORMATS, Tensors
-from .values import change_columns, holds_media, json_as_text
+from .values import change_media, holds_media, json_as_text
 
 # A saved dataset of ours describes its version so, followed by the JSON list of the columns that
 # were loaded with on_error="skip". Saved features are stock's, and have no room for a mark.
@@ -305,7 +305,7 @@ def _embed_references(stock: Stock, array: Any, *arguments: Any, **keywords: Any
 
 def _embed_in_parquet(stock: Stock, *arguments: Any, **keywords: Any) -> pa.Table:
     """`to_parquet` embeds nothing, and a stream's goes through a dataset of stock's class."""
-    return change_columns(stock(*arguments, **keywords), MEDIA_STORAGE, embedded)
+    return change_media(stock(*arguments, **keywords), MEDIA_STORAGE, embedded)
 
 
 WRAPPERS = Wrappers(

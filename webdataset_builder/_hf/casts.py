@@ -91,9 +91,10 @@ def cast_value(value: Any, feature: Any, tokens: Tokens = None) -> Any:
         if not array_ndim(feature) and _goes_item_by_item(value, feature):
             return [cast_value(item, feature.feature, tokens) for item in value]
     elif isinstance(value, PIL.Image.Image) and isinstance(feature, datasets.Image):
-        if feature.decode:
-            is_ours = isinstance(feature, Image)
-            return feature.cast_image(value) if is_ours else in_mode(value, feature.mode)
+        if not feature.decode:
+            return feature.encode_example(value)
+        is_ours = isinstance(feature, Image)
+        return feature.cast_image(value) if is_ours else in_mode(value, feature.mode)
     elif isinstance(value, np.ndarray) and value.ndim == array_ndim(feature) > 0:
         element = feature
         while isinstance(element, LISTS):

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import datasets
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from .._columns.paths import splits_of
 from .._columns.types import Schema
@@ -73,10 +75,11 @@ def read_parquet(
     with registered():
         splits = load(streaming=True)
         if options.filters:
-            names = next(iter(splits.values())).column_names or ()
+            features = next(iter(splits.values())).features or datasets.Features()
             is_flat = isinstance(options.filters[0], tuple)
             choices = [options.filters] if is_flat else options.filters
-            filters = [[_nested(condition, names) for condition in each] for each in choices]
+            filters = [[_nested(condition, features) for condition in each] for each in choices]
+            _check_types(filters, features.arrow_schema)
             splits = load(streaming=True, filters=filters)
     if columns := options.columns:
         entries = columns if isinstance(columns, Mapping) else {name: name for name in columns}
@@ -93,6 +96,14 @@ def _nested(condition: tuple[str, str, Any], columns: Collection[str]) -> tuple[
     if found := [(column, *path) for column, path in splits_of(name) if column in columns]:
         return found[0], operator, value
     raise ValueError(f"--filter names {name!r}, which does not exist. Use one of {list(columns)}.")
+
+
+def _check_types(filters: list[Any], schema: pa.Schema) -> None:
+    try:
+        pa.Table.from_batches([], schema).filter(pq.filters_to_expression(filters))
+    except pa.ArrowException as error:
+        cause = str(error).partition("\n")[0]
+        raise ValueError(f"--filter does not fit the types of the columns: {cause}") from None
 
 
 def decode_fully(kind: str, value: dict[str, Any]) -> None:

@@ -42,8 +42,6 @@ def layout_of(address: dict[str, str], access: Access) -> Layout | None:
         try:
             builder = datasets.load_dataset_builder(**address, **credentials)
         except _REFUSALS as error:
-            if "name" in address:
-                raise
             warnings.warn(_refusal(error, address, access), stacklevel=2)
             return None
     if not isinstance(builder, WebDataset):
@@ -56,8 +54,8 @@ def _refusal(error: Exception, address: dict[str, str], access: Access) -> str:
     with suppress(*_REFUSALS):
         if len(names := datasets.get_dataset_config_names(**address, token=access.token)) > 1:
             return (
-                f"The card has the configs {names} and no default, so all shards are read. On the "
-                f"command line, pick one as in --config {names[0]}"
+                f"The card has the configs {names} and no default, so all shards are read. To "
+                "read one config, name its shards with a pattern such as 'folder/*.tar'."
             )
     cause = " ".join(str(error).split())
     return f"All shards are read, though `load_dataset` refuses the dataset: {cause}"

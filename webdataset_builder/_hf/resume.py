@@ -6,6 +6,14 @@ from typing import Any
 from .._stream.saved_states import SavedWorker
 from .states import inlet_states
 
+# The steps that count rows or passes, by the key under which their state keeps that count.
+_COUNTING_STEPS = {
+    "skipped": "`skip`",
+    "taken": "`take`",
+    "repeat_index": "`repeat()`",
+    "stepped": "a `split_dataset_by_node` that takes every n-th row",
+}
+
 
 def saved_workers(states: Sequence[Mapping[str, Any]] | None) -> list[list[SavedWorker]]:
     """The workers of each process."""
@@ -36,4 +44,20 @@ def _dataset_states(state: Any) -> Iterator[Mapping[str, Any]]:
 
 def _worker(state: Mapping[str, Any]) -> SavedWorker:
     chain = state["examples_iterable"]
+    if step := next(_counting_steps(chain), None):
+        raise ValueError(
+            f"resume holds a stream that went through {step}, which would count anew and so pick "
+            "other rows. Resume it with load_state_dict, on the same number of ranks and workers."
+        )
     return SavedWorker(state["epoch"], inlet_states(chain) if chain else [None])
+
+
+def _counting_steps(state: Any) -> Iterator[str]:
+    """The steps in a chain's state that count the rows of our streams."""
+    if isinstance(state, dict):
+        for key, step in _COUNTING_STEPS.items():
+            if key in state and inlet_states(state.get("examples_iterable")):
+                yield step
+    for below in state.values() if isinstance(state, dict) else state or ():
+        if isinstance(below, dict | list):
+            yield from _counting_steps(below)

@@ -109,14 +109,9 @@ def tagged(table: pa.Table, urls: pa.ChunkedArray, facts: dict[str, Any]) -> pa.
 
 
 def untagged(table: pa.Table) -> pa.Table:
-    def untag(array: pa.Array) -> pa.Array:
-        if array.type == TAGGED_MEDIA:
-            return _struct(array.flatten()[:2], MEDIA_STORAGE, array)
-        return _lists_of(untag(array.flatten()), array)
-
-    for type_ in {type_ for type_ in table.schema.types if _holds_tags(type_)}:
-        table = change_columns(table, type_, untag)
-    return table
+    return change_media(
+        table, TAGGED_MEDIA, lambda media: _struct(media.flatten()[:2], MEDIA_STORAGE, media)
+    )
 
 
 def differs_by_tags(found: pa.DataType, wanted: pa.DataType) -> bool:
@@ -125,10 +120,8 @@ def differs_by_tags(found: pa.DataType, wanted: pa.DataType) -> bool:
     return bool(found == TAGGED_MEDIA and wanted == MEDIA_STORAGE)
 
 
-def _holds_tags(type_: pa.DataType) -> bool:
-    if pa.types.is_list(type_):
-        return _holds_tags(type_.value_type)
-    return bool(type_ == TAGGED_MEDIA)
+def _innermost_type(type_: pa.DataType) -> pa.DataType:
+    return _innermost_type(type_.value_type) if pa.types.is_list(type_) else type_
 
 
 def _lengths(lists: pa.ListArray) -> Ints:
@@ -141,14 +134,18 @@ def _lists_of(items: pa.Array, like: pa.ListArray) -> pa.ListArray:
     return pa.ListArray.from_arrays(offsets, items, mask=like.is_null())
 
 
-def change_columns(
+def change_media(
     table: pa.Table, type_: pa.DataType, change: Callable[[pa.Array], pa.Array]
 ) -> pa.Table:
-    """The table with `change` applied to each chunk of the columns of one type."""
+    """The table with `change` applied to the arrays of one type: columns, and items of lists."""
+
+    def changed(array: pa.Array) -> pa.Array:
+        return change(array) if array.type == type_ else _lists_of(changed(array.flatten()), array)
+
     for number, field in enumerate(table.schema):
-        if field.type == type_:
-            chunks = table.column(number).chunks or [pa.array([], type_)]
-            table = table.set_column(number, field.name, pa.chunked_array(map(change, chunks)))
+        if _innermost_type(field.type) == type_:
+            chunks = table.column(number).chunks or [pa.array([], field.type)]
+            table = table.set_column(number, field.name, pa.chunked_array(map(changed, chunks)))
     return table
 
 

@@ -8,9 +8,11 @@ from functools import partial
 from typing import Any
 
 import datasets
+import PIL.Image
 import pyarrow as pa
 
 from .._columns.types import JSON, MEDIA_STORAGE, Type
+from .._media.files import image_file
 from .._options import Options, parse_size
 from .._shards.references import SCHEME, Reference
 from .._threads import PARALLEL_REQUESTS, ordered_map
@@ -18,6 +20,8 @@ from .._writer.card import card_text, split_infos
 from .._writer.draft import drafted
 from .._writer.folder import Split, Written, write_splits
 from .._writer.values import ReadFile
+from . import streaming
+from .features import Image, map_leaves, recast
 from .schemas import declared_schema, features_of
 from .values import Row, as_dicts, one_array, python_values
 
@@ -77,10 +81,25 @@ def _split(data: Any) -> Split:
     features = _decoding(data.features, media=False)
     if isinstance(data, datasets.Dataset):
         rows: Iterable[Row] = _cached_rows(data, features)
+    elif isinstance(data, streaming.IterableDataset):
+        rows = data.with_format(None).cast(map_leaves(features, _lossless))
     else:
         rows = data.with_format(None).cast(features)
     media = [name for name in features if getattr(features[name], "pa_type", 0) == MEDIA_STORAGE]
     return Split(_with_files(rows, media, read_file), declared_schema(features), read_file)
+
+
+class _LosslessImage(Image):
+    """For images that a `map` has decoded. `datasets` would compress a JPEG a second time."""
+
+    def encode_example(self, value: Any) -> Any:
+        if isinstance(value, PIL.Image.Image):
+            return {"bytes": image_file(value), "path": None}
+        return super().encode_example(value)
+
+
+def _lossless(feature: Any) -> Any:
+    return recast(feature, _LosslessImage) if isinstance(feature, datasets.Image) else feature
 
 
 def _decoding(features: datasets.Features, media: bool) -> datasets.Features:
