@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 from itertools import islice
 
 import datasets
@@ -12,6 +13,7 @@ import webdataset_builder
 from tests.released import programs
 from tests.released.programs import CACHE_CASES, CACHES, EXPORTED, STREAMS, contents, digest
 from tests.servers import is_shard
+from tests.support import keys
 
 local_and_remote = pytest.mark.parametrize("remote", [False, True], ids=["local", "remote"])
 
@@ -100,3 +102,29 @@ def test_the_states_lie_where_resuming_is_hard(released):
     assert (window, steps, rows) == (1, 3, 200)
     _, lap, *_ = checkpoint("bad samples, ranked", 70)
     assert lap == 1  # Rows are being repeated, to make up for the skipped ones.
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "plain, later epoch",
+        "shuffled, later epoch",
+        "shuffled, one shard",
+        "map",
+        "loader",
+        "workers",
+    ],
+)
+def test_a_state_is_dealt_to_other_ranks(site, released, name):
+    stream, stored = STREAMS[name], released["streams"][name]
+    for stop, state in stored["states"].items():
+        options = {"world_size": 2, "remainder": "keep", "resume": [pickle.loads(state)]}
+        found = []
+        for rank in range(2):
+            dataset = site.load(
+                stream.pattern, streaming=True, rank=rank, **options, **stream.options
+            )
+            dataset.set_epoch(stream.epoch)
+            found += keys(dataset)
+        due = re.findall(r"__key__: '(\d+)'", " ".join(stored["rows"][stop:]))
+        assert sorted(found) == sorted(due), stop
