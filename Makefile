@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --no-compile
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+# Installing skips the compiler, so each module must be compiled once, by the first process to need it.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint unit installs benchmark system
 

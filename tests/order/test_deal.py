@@ -13,7 +13,8 @@ from tests.order.shards import spoiling, write_counts, write_indexes, write_shar
 from tests.servers import serve
 from webdataset_builder._columns.types import INT, STRING
 from webdataset_builder._options import Options, Sizes
-from webdataset_builder._reader.opening import open_shards
+from webdataset_builder._reader.opening import open_splits
+from webdataset_builder._storage.access import Access
 from webdataset_builder._stream.saved_states import SavedWorker
 from webdataset_builder._stream.stream import Stream
 
@@ -30,7 +31,8 @@ def workers_of(paths, ranks, workers, states=(), epoch=0, **options):
     saved = [[SavedWorker(epoch, [state]) for state in of_rank] for of_rank in states]
     for rank in range(ranks):
         given = Options(rank=rank, world_size=ranks, num_threads=1, _sizes=SMALL, **options)
-        stream = Stream.of(*open_shards(paths, given), {"cls": INT, "txt": STRING}, saved)
+        reader, splits = open_splits({"train": paths}, given, Access())
+        stream = Stream.of(reader, splits["train"], {"cls": INT, "txt": STRING}, saved)
         if epoch and stream.listed:
             order = np.random.default_rng(epoch).permutation(len(stream.listed))
             stream = replace(stream, listed=[stream.listed[number] for number in order])
@@ -131,7 +133,7 @@ def test_what_is_done_is_not_fetched_again(tmp_path, sidecars, shuffle):
     write_indexes(paths) if sidecars == "indexes" else write_counts(paths, [100] * 4)
     size = (tmp_path / "000.tar").stat().st_size / 100
     with serve(tmp_path) as server:
-        urls = server.url("{000..003}.tar")
+        urls = [server.url(f"00{number}.tar") for number in range(4)]
         _, states = run(workers_of(urls, 4, 0, shuffle=shuffle), lambda: 85)
         layout = list(workers_of(urls, 2, 0, states, shuffle=shuffle))
         server.forget()
