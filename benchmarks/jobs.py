@@ -13,6 +13,7 @@ MOVED_PER_KEPT = Figure(
 REQUESTS = Figure("requests", "{:.0f}", lambda m: m.requests)
 STORED = Figure("of shard size", "{:.1%}", lambda m: m.stored_bytes / m.shard_bytes)
 LABELS = Figure("labels per batch", "{:.0f}", lambda m: m.score)
+PLANNING = Figure("seconds without making the states", "{:.2f}", lambda m: m.score)
 PER_ROW = Figure("µs per row", "{:.2f}", lambda m: m.seconds / m.rows * 1e6)
 
 FOUR = ("text", "images", "arrays", "audio")
@@ -158,6 +159,8 @@ GROUPS = {
             ("sorted",), shufflers(10_000), (LABELS, HEAP)),
         Job("plan", "Planning one of 1,024 ranks: 100,000 shards, a billion samples (rows: spans)",
             (), against("plan"), (HEAP,)),
+        Job("replan", "Dealing that anew, from the states of 1,024 ranks with eight workers each",
+            (), against("replan"), (PLANNING,)),
     ),
     "subsets": (
         Job("subset", "A tenth of the images by a JSON score: `filters` against `filter`",

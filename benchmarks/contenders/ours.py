@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from torch.utils.data import DataLoader
 
 import webdataset_builder
-from benchmarks import samples
+from benchmarks import planning, samples
 from benchmarks.contenders.pipelines import Pipelines, load_dataset
 from benchmarks.run import (
     BATCH,
@@ -119,13 +119,11 @@ class Ours(Pipelines):
         return _write(run, plain_dicts(run))
 
     def plan(self, run: Run) -> int:
-        """The spans of one rank. Internal, since no public call plans without real shards."""
-        from webdataset_builder._order.plan import Division, Order
-        from webdataset_builder._order.stretches import stretch
+        return planning.spans_of_a_rank()
 
-        counts = np.random.default_rng(0).integers(5_000, 15_001, size=100_000)
-        order = Order(counts, seed=0, epoch=1)
-        return len(order.spans(stretch(*Division(512, 1024).bounds(order.total))))
+    def replan(self, run: Run) -> int:
+        run.score = planning.seconds_to_resume()
+        return 1
 
 
 TASKS = Ours(_load)
