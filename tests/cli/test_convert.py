@@ -131,6 +131,14 @@ def test_a_shuffle_spans_all_shards_and_is_the_same_at_each_run(run, tmp_path):
     assert {name[4] for name, _ in first[:30]} == {"0", "1"}
 
 
+@pytest.mark.parametrize("stray", ["", "extra.parquet", "train.csv"])
+def test_a_file_that_is_left_out_beside_parquet_is_named(run, tmp_path, stray):
+    for name in filter(None, ["train.parquet", stray]):
+        datasets.Dataset.from_dict({"n": [1]}).to_parquet(tmp_path / "in" / name)
+    facts = run("convert", tmp_path / "in", "-o", tmp_path / "out", "--json").json
+    assert [stray in warning for warning in facts["warnings"]] == [True] * bool(stray)
+
+
 @pytest.mark.parametrize("pattern", ["", "train.parquet"])
 def test_parquet_becomes_shards(run, tmp_path, pattern):
     features = datasets.Features(photo=datasets.Image(), n=datasets.Value("int64"))

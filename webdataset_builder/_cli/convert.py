@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .._corpus import Corpus, Home, home_of
+from .._corpus import Corpus, Home, home_of, warn_of_strays
 from .._errors import NotShardsError, WebDatasetError
 from .._options import Options
 from .._reader.opening import open_reader
@@ -16,6 +16,7 @@ from .._reader.survey import survey
 from .._shards.shard import Shard
 from .._storage.names import may_describe
 from .._storage.patterns import files_in, find_files
+from .._storage.storage import path_of
 from .._storage.volumes import volumes_of
 from .._writer.card import card_text
 from .._writer.draft import Draft, drafted
@@ -117,7 +118,7 @@ def _from_other_files(arguments: Namespace, refusal: NotShardsError) -> Outcome:
     if arguments.to != "tar":
         raise ValueError("--to parquet needs shards. Convert to tar first, and that to Parquet.")
     if is_parquet or not home:
-        return _from_parquet(arguments, home, tables)
+        return _from_parquet(arguments, home, tables, data)
     reader = open_reader(Options(**given_options(arguments)), access)
     if _makes_members(reader):
         raise ValueError(f"Columns are joined, lifted and gathered from shards. {CONVERT_FIRST}")
@@ -135,14 +136,22 @@ def _from_other_files(arguments: Namespace, refusal: NotShardsError) -> Outcome:
         return _to_tars(arguments, reader, inputs, False, draft)
 
 
-def _from_parquet(arguments: Namespace, home: Home | None, tables: list[str]) -> Outcome:
-    from .._hf.exports import read_parquet
+def _from_parquet(
+    arguments: Namespace, home: Home | None, tables: list[str], data: list[str]
+) -> Outcome:
+    """`data` are all the files that were named, and `tables` the Parquet files among them."""
+    from .._hf.exports import files_of_splits, read_parquet
 
     given = given_options(arguments)
     if others := sorted(given.keys() - {"columns", "filters", "num_threads"}):
         raise ValueError(f"The options {others} apply to shards, not to Parquet files.")
     address: Mapping[str, Any] = {"path": "parquet", "data_files": tables}
-    address = home.address if home and home.address else address
+    if not (home and home.address):
+        warn_of_strays(data, {"train": tables})
+    else:
+        address = home.address
+        if path_of(home.folder):  # The Hub's files are listed under other URLs than they load by.
+            warn_of_strays(data, files_of_splits(address))
     splits = read_parquet(address, Options(**given), arguments.storage_options)
     return Outcome(_write(arguments, splits), [])
 

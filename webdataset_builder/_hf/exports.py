@@ -67,6 +67,12 @@ def read_shards(
     return dict(builder.as_streaming_dataset())
 
 
+def files_of_splits(address: Mapping[str, Any]) -> dict[str, list[str]]:
+    with registered():
+        files = datasets.load_dataset_builder(**address).config.data_files
+    return {str(split): list(urls) for split, urls in files.items()}
+
+
 def read_parquet(
     address: Mapping[str, Any], options: Options, storage_options: dict[str, Any]
 ) -> dict[str, datasets.IterableDataset]:
