@@ -183,6 +183,9 @@ class Image(OurMedia, datasets.Image):
 
     def __init__(
         self,
+        mode: str | None = None,
+        decode: bool = True,
+        id: str | None = None,
         *arguments: Any,
         size: int | tuple[int, int] | None = None,
         crop: str | None = "center",
@@ -190,7 +193,7 @@ class Image(OurMedia, datasets.Image):
         flip: bool = False,
         **keywords: Any,
     ) -> None:
-        super().__init__(*arguments, **keywords)
+        super().__init__(mode, decode, id, *arguments, **keywords)
         if size is None:
             if (crop, scale, flip) != ("center", None, False):
                 raise ValueError("crop, scale and flip need a size, as in Image(size=224)")
