@@ -236,6 +236,24 @@ def test_len_lasts_as_long_as_it_is_exact(paths):
         assert not isinstance(dataset, Sized)
 
 
+def test_shares_past_num_shards_are_empty(paths):
+    _, states = stopped([stream(paths)], 10)
+    resumed = stream(paths, resume=states)
+    assert sorted(rest(resumed.shard(9, index) for index in range(9))) == ALL[10:]
+    planned = stream(paths, shuffle=4)
+    assert rest([planned.shard(200, 127)]) and not rest([planned.shard(200, 131)])
+
+
+def test_other_remote_shards_of_the_same_names_are_refused(tmp_path):
+    write_shards(tmp_path / "one", [8])
+    write_shards(tmp_path / "other", [8], padding=2000)
+    with serve(tmp_path) as server:
+        _, states = stopped([stream([server.url("one/000.tar")])], 3)
+        assert numbers(stream([server.url("one/000.tar")], resume=states)) == ALL[3:8]
+        with pytest.raises(WebDatasetError, match=r"other/000\.tar.*has changed since"):
+            stream([server.url("other/000.tar")], resume=states)
+
+
 def test_len_leaves_the_state_alone(paths):
     dataset = stream(paths, shuffle=4)
     _, [state] = stopped([dataset], 3)

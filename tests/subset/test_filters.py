@@ -19,7 +19,7 @@ import pytest
 
 import webdataset_builder
 from tests.reader.routes import mode, route, stream  # noqa: F401
-from tests.servers import serve
+from tests.servers import Fault, serve
 from tests.support import image_bytes, keys, ours, tar_bytes, write_tar
 from webdataset_builder import SampleError, SchemaError, ShardError
 from webdataset_builder._cli.main import main
@@ -251,6 +251,14 @@ def test_the_kept_verdict_has_version_1_and_is_made_again_if_damaged(tmp_path):
     assert keys(ours(url, **options)) == ["0000"]
     path.write_bytes(path.read_bytes()[:-1])
     assert len(ours(url, **options)) == 3
+
+
+def test_no_verdict_is_kept_for_a_host_that_would_not_show_an_edit(tmp_path, server):
+    server.faults = lambda request: Fault(headers={"ETag": None})
+    options = {"streaming": True, "filters": GOOD, "shuffle": 2, "cache_dir": tmp_path / "cache"}
+    for scores, passing in ([(0.9, 0.1), "0"], [(0.1, 0.9), "1"]):
+        write_tar(tmp_path / "a.tar", objects(*({"score": score} for score in scores)))
+        assert keys(ours(server.url("a.tar"), **options)) == [passing]
 
 
 @pytest.mark.parametrize("size", [700, 140_000])

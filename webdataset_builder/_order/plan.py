@@ -89,7 +89,10 @@ class Division(NamedTuple):
     world_size: int = 1
     remainder: Remainder = "pad"
     cuts: tuple[tuple[int, int], ...] = ()
-    """Each keeps one of so many shares of what the cuts before it left."""
+    """Pairs of `index` and `shares`. Each cut keeps one share of what the cuts before it left.
+
+    An index past the last share keeps nothing, as when there are more workers than shards.
+    """
 
     @property
     def path(self) -> tuple[tuple[int, int], ...]:
@@ -115,8 +118,9 @@ class Division(NamedTuple):
                 first = total + first % total
             last = first + size
         for index, shares in self.cuts:
+            start, stop = min(index, shares), min(index + 1, shares)
             size = last - first
-            first, last = first + size * index // shares, first + size * (index + 1) // shares
+            first, last = first + size * start // shares, first + size * stop // shares
         return first, last
 
     def dropped(self, total: int) -> Stretches:

@@ -13,7 +13,7 @@ from .._order.plan import Span
 from .._shards.copies import plain_copy
 from .._shards.index import Index
 from .._shards.indexes import Indexes
-from .._shards.shard import Position, Shard, bears_stamp
+from .._shards.shard import Position, Shard, bears_stamp, changed_since_saved
 from .._shards.tar_stream import TarStream
 from .._storage.source import Source
 from .._storage.volumes import blame_shard
@@ -129,9 +129,7 @@ class ShardReader:
         key = part.position((start.sample or 0) - part.first).key if part else None
         has_other_key = None not in (key, start.key) and key != start.key
         if has_other_key or not (start.stamp is None or bears_stamp(self.source, start.stamp)):
-            cause = "the shard has changed since the state was saved"
-            remedy = "Restore the shard, or start the epoch anew"
-            raise ShardError(cause, remedy).in_shard(self.source.url)
+            raise changed_since_saved(self.source.url)
 
     def _miscounted(self, than: str) -> ShardError:
         cause = f"the shard holds {than} samples than the {self.shard.count} counted for it"

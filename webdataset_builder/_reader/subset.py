@@ -168,8 +168,14 @@ class Subset:
 
     @property
     def _is_lasting(self) -> bool:
-        """Nothing tells whether a function of the user's is the same in another process."""
+        """Whether another process could tell that a kept verdict still holds.
+
+        It could not if a function of the user's reads the members, or if the shard has no tag: a
+        tar whose values were edited usually has the size and the offsets that it had before.
+        """
         tested = self.judge.tested
+        if self.judge.reads_members and not self.source.stat().tag:
+            return False
         fields = [lift.field for lifts in tested.lifts.values() for lift in lifts]
         fields += [field for each in (tested.alternatives or {}).values() for field in each]
         return not any(codec.is_users for codec in map(tested.codec, fields))

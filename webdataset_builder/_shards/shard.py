@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from .._errors import ShardError
 from .._storage.source import Source
 from .index import Index
 from .sides import SideSource
@@ -62,6 +63,11 @@ def bears_stamp(source: Source, stamp: int) -> bool:
     if stamp_of(source) in (None, stamp):
         return True
     return source.answers_to(lambda stat: _checksum(stat.tag) == stamp)
+
+
+def changed_since_saved(url: str) -> ShardError:
+    cause = "the shard has changed since the state was saved"
+    return ShardError(cause, "Restore the shard, or start the epoch anew").in_shard(url)
 
 
 def _checksum(value: object) -> int:

@@ -60,7 +60,7 @@ class Access:
             if "s3" not in protocols:
                 raise
             remedy = "Install the `s3` extra of webdataset-builder"
-            raise ShardError("s3:// needs s3fs", remedy, shard=url) from error
+            raise ShardError("s3:// needs s3fs", remedy).in_shard(url) from error
         return kept(fs), path
 
 

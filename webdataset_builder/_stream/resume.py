@@ -13,7 +13,8 @@ import numpy as np
 from .._options import Options
 from .._order.plan import Division, Order, Span
 from .._order.stretches import Stretches, joined, length, portion, stretch
-from .._shards.shard import Shard
+from .._shards.shard import Shard, bears_stamp, changed_since_saved
+from .._storage.storage import Storage
 from .checkpoint import Checkpoint, Dealt, packed
 from .share import Share, order_of
 
@@ -45,6 +46,20 @@ class EarlierRun:
             repeats: Order(np.array([self._left(worker, repeats) for worker in self._workers]))
             for repeats in self._orders
         }
+
+    def check_stamps(self, storage: Storage) -> None:
+        """Checks the shard that each worker of a stream that was not planned had stopped in.
+
+        Such a state knows remote shards only by their names, which many datasets have in common.
+        """
+        for _, checkpoint, listed in self._workers:
+            if not listed or checkpoint.repeats in checkpoint.dealt:
+                continue
+            for position in checkpoint.positions:
+                if position.stamp is not None:
+                    url = self._shards[listed[position.span]].url
+                    if not bears_stamp(storage.source(url), position.stamp):
+                        raise changed_since_saved(url)
 
     def size(self, division: Division) -> int:
         """The number of rows that a worker has left in the epoch."""

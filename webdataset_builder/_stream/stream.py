@@ -55,6 +55,7 @@ class Stream:
         if saved:
             workers, epoch = own_workers(saved, identity, len(shards), options.repeat)
             earlier = EarlierRun(workers, epoch, shards, options)
+            earlier.check_stamps(reader.storage)
         division = Division(plain(options.rank), plain(options.world_size), options.remainder)
         listed = () if options.is_planned else whole(shards)
         return Stream(reader, shards, schema, identity, division, listed, earlier=earlier)
