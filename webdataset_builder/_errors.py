@@ -79,6 +79,10 @@ class TransferError(ShardError, ConnectionError):
     """A shard's host failed more often than the retry budget allows, or refused the request."""
 
 
+class RetriesSpentError(TransferError):
+    """The host is down or keeps failing, as opposed to refusing one request."""
+
+
 class MissingShardError(ShardError, FileNotFoundError):
     """There is no file at a shard's address."""
 

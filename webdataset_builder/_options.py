@@ -90,7 +90,7 @@ class Options:
     shard_cache: str | os.PathLike[str] | None = None
     """A local folder that keeps remote shards as they stream by."""
     shard_cache_size: int | str | None = None
-    """Its limit, in bytes or as text such as "500GB". None by default."""
+    """Its limit, in bytes or as text such as "500GB". By default there is no limit."""
     filters: Any = field(default=None, repr=False)
     """`(name, operator, value)`s that all must hold, a list of such lists, or an expression."""
     join: Any = field(default=None, repr=False)

@@ -13,12 +13,12 @@ from .._tar.buffers import Mask
 from .forms import term_of
 from .terms import COMPARISONS, LOGIC, Call, Name
 
-# To these functions it is all one whether a whole number comes as an integer or as a float.
+# These functions give the same result whether a whole number comes as an integer or as a float.
 _BLIND_TO_NUMBER_TYPES = (*COMPARISONS, *LOGIC, "is_null", "is_valid")
 
 
 class Filter:
-    """It never changes, so copies share it, and a long list of keys is prepared only once."""
+    """A filter never changes, so copies share it, and a long list of keys is prepared once."""
 
     def __init__(self, filters: Any) -> None:
         self._term = term_of(filters)
@@ -63,7 +63,7 @@ class Filter:
         return passes, reasons
 
     def _passes_alike(self, samples: list[list[Any]]) -> Mask:
-        """A label of digits is a number, or its text if the filter takes labels for words."""
+        """A label of digits is tested as a number, or as text if the filter compares it so."""
         columns = dict(zip(self.names, zip(*samples, strict=True), strict=True))
         arrays = {name: pa.array(values) for name, values in columns.items()}
         try:

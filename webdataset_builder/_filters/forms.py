@@ -49,13 +49,13 @@ def _all(function: str, terms: Sequence[Term]) -> Term:
 
 
 def _condition(name: Any, operator: str, value: Any) -> Term:
-    parts = name if isinstance(name, tuple) else (name,)
-    if not all(isinstance(part, str) and part for part in parts):
+    path = name if isinstance(name, tuple) else (name,)
+    if not all(isinstance(step, str) and step for step in path):
         raise ValueError(f"filters: a condition starts with a name, not with {name!r:.80}")
     if operator not in (*OPERATORS, *SET_OPERATORS):
         known = [*OPERATORS, *SET_OPERATORS]
         raise ValueError(f"filters: the operator must be one of {known}, not {operator!r}")
-    named = Name(".".join(parts))
+    named = Name(".".join(path))
     try:
         if operator in OPERATORS:
             scalar = value if isinstance(value, pa.Scalar) else pa.scalar(value)
@@ -75,7 +75,7 @@ def _array(values: Any) -> pa.Array:
 
 
 def _from_expression(expression: pc.Expression) -> Term:
-    """Arrow shows an expression's parts only as it serializes them, for pickle.
+    """Arrow shows an expression's terms only as it serializes them, for pickle.
 
     That is one row of values, and metadata that lists the steps of the tree. Their keys repeat, so
     they are read from the schema's text and not from its dict.

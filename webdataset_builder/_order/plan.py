@@ -23,7 +23,7 @@ ORDER_VERSION = 1
 # index a reader has to pass over all that lies before a span.
 FEWEST_WHOLE_SHARDS = 4
 SPANS_PER_SHARD = 16
-# A stretch can be cut at any sample. This many shares of one serve any number of workers in use.
+# A rank's stretch can be cut at any sample. This many shares exceed any usual number of workers.
 MOST_SHARES = 128
 
 
@@ -124,7 +124,7 @@ class Division(NamedTuple):
         return first, last
 
     def dropped(self, total: int) -> Stretches:
-        """What no rank reads. The very last share answers for it, in case it is dealt anew."""
+        """The samples that no rank reads. The very last share lists them, for `resume` to deal."""
         is_last = all(index == shares - 1 for index, shares in self.path)
         if self.remainder != "drop" or not is_last:
             return NOTHING

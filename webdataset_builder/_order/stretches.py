@@ -49,7 +49,7 @@ def below(stretches: Stretches, place: int) -> Stretches:
 
 
 def joined(*sets: Stretches) -> Stretches:
-    """Sets that do not overlap as one, in ascending order and in the fewest stretches."""
+    """The union of sets that do not overlap, in ascending order and in the fewest stretches."""
     stretches = np.concatenate([NOTHING, *sets])
     stretches = stretches[stretches[:, 0].argsort()]
     opens = np.append(True, stretches[1:, 0] != stretches[:-1, 1])[: len(stretches)]
@@ -57,7 +57,10 @@ def joined(*sets: Stretches) -> Stretches:
 
 
 def portion(stretches: Stretches, first: int, last: int, shortest: int) -> Stretches:
-    """As many samples as `cut` gives, but with a fair part of the stretches below `shortest`."""
+    """As many samples as `cut` gives, drawn in proportion from short and from long stretches.
+
+    A stretch is short if it has fewer than `shortest` samples.
+    """
     is_short = lengths(stretches) < shortest
     short, total = stretches[is_short], length(stretches)
     start, stop = (length(short) * number // total for number in (first, last))

@@ -54,7 +54,7 @@ def settle(part: Part, conversion: Conversion, report: Report) -> Iterator[Batch
 def _handed_over(
     batches: list[Batch[Position]], fatal: WebDatasetError | None
 ) -> Iterator[Batch[Position]]:
-    """Holds no table while it waits, as each lane of a shuffle does for most of the time."""
+    """Lets go of each batch as it yields it, since a lane of a shuffle then waits for long."""
     while batches:
         yield batches.pop()
     if fatal:

@@ -112,7 +112,7 @@ class GroupingCheck:
 
     def _names(self) -> list[str]:
         members = [samples.members.names[:MOST_NAMES] for samples in self._samples]
-        names = [name for part in members for name in names_text(part).to_pylist()]
+        names = [name for each in members for name in names_text(each).to_pylist()]
         notices = ("README", "LICENSE")
         return [name for name in names if not posixpath.basename(name).upper().startswith(notices)]
 

@@ -12,7 +12,7 @@ from .._columns.selection import Selection
 from .._shards.index import Index, stale
 from .._shards.index_checks import IndexMismatch, check_listed, grouped, headers_in, with_names
 from .._shards.shard import Position
-from .._storage.source import Source
+from .._storage.source import Source, concatenated
 from .._storage.spool import Spool
 from .._tar.buffers import Bytes
 from .._tar.members import BLOCK, Members
@@ -22,7 +22,7 @@ from .ranges import TAIL, Ranges, checked_ranges, data_ranges
 from .report import Report
 from .sequential import RecentKeys
 
-# More than this between two listed members is not fetched, in one piece, just to be checked.
+# A gap of more than this between two listed members is too large to fetch just to check it.
 LARGEST_GAP = 16 << 20
 
 
@@ -122,27 +122,27 @@ class IndexedReader:
         fetched: Iterator[Bytes],
         is_last: bool,
     ) -> Chunk:
-        pieces = list(islice(fetched, len(ranges.starts)))
+        contents = list(islice(fetched, len(ranges.starts)))
         if index.stored:
-            found = self._checked_headers(source.url, index, ranges, pieces, is_last)
+            found = self._checked_headers(source.url, index, ranges, contents, is_last)
             if not index.listing.named and len(samples):
                 samples = with_names(index, samples, found)
-        data = pieces[0] if len(pieces) == 1 else np.concatenate([*pieces, np.empty(0, np.uint8)])
+        data = concatenated(contents)
         return Chunk(samples, data, ranges.places(samples.members.offset), samples.members.size)
 
     def _checked_headers(
-        self, url: str, index: Index, ranges: Ranges, pieces: list[Bytes], is_last: bool
+        self, url: str, index: Index, ranges: Ranges, contents: list[Bytes], is_last: bool
     ) -> Members:
         """The members whose headers lie in the ranges, once they agree with the index."""
-        in_pieces, odd_gaps = [], []
-        for (start, stop), piece in zip(ranges.pairs(), pieces, strict=True):
+        in_ranges, odd_gaps = [], []
+        for (start, stop), data in zip(ranges.pairs(), contents, strict=True):
             is_end = is_last and stop == ranges.stops[-1]
-            if (len(piece) < stop - start) != is_end:
+            if (len(data) < stop - start) != is_end:
                 raise IndexMismatch
-            members, gaps = headers_in(piece, start, is_end)
-            in_pieces.append(members)
+            members, gaps = headers_in(data, start, is_end)
+            in_ranges.append(members)
             odd_gaps += gaps
-        found = Members.join(in_pieces)
+        found = Members.join(in_ranges)
         others = check_listed(index, ranges.rows(index), found)
         # What lies between two parts is seen by both, and reported once.
         if len(others):
@@ -161,7 +161,7 @@ def _following(index: Index, samples: Samples, number: int) -> Position | None:
 
 
 def _can_check_in_parts(source: Source, index: Index) -> bool:
-    """If not, the whole shard is scanned to check the index."""
+    """Whether the index can be checked as each part is read. If not, the shard is scanned."""
     gaps = index.by_offset.offset - index.ends[:-1]
     if (gaps < BLOCK).any():  # Members that share their bytes are links, with headers elsewhere.
         return False

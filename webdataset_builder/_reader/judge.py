@@ -22,8 +22,6 @@ from .._tar.members import names_text
 from .inflate import bounded_parts
 from .part import Part
 
-NOT_MEDIA = "Filter by what is known of it, or call `filter` on the dataset"
-
 
 class Judge:
     def __init__(self, selection: Selection) -> None:
@@ -43,12 +41,12 @@ class Judge:
                 self.joined[name] = entry
             elif name != KEY:
                 entries[name] = entry
-        # With no fields as seen, a path is followed in every sample that lacks a field of its name.
+        # `seen` is left unset, so a path is followed in every sample that has no field of its name.
         self.tested = Selection(replace(options, media="embed"), chosen=entries)
         """The members that have to be read."""
         for name in entries:
             if is_media(self.tested.suffix_type(name)):
-                raise SchemaError(f"filters cannot test {name!r}: it is media", NOT_MEDIA)
+                raise _cannot_test_media(name)
 
     @staticmethod
     def of(selection: Selection) -> "Judge | None":
@@ -67,7 +65,10 @@ class Judge:
 
     @property
     def reads_side_alone(self) -> bool:
-        """Whether a sample's row says all. Its key does not count, as the row may name a member."""
+        """Whether a sample can be judged by its row of the side table, without the shard.
+
+        A filter on `__key__` cannot be, since the row may name a member in place of the key.
+        """
         names, side_names = self.filter.names if self.filter else (), self.selection.side_names
         joined = self.selection.joined(list(side_names or ()))
         is_all_joined = (
@@ -84,14 +85,14 @@ class Judge:
         return next((column for column, _ in splits_of(name) if column in entries), None)
 
     def _entry(self, name: str) -> str:
-        """A name that starts with a column of `columns` leads on from that column's entry."""
+        """The name, with the column of `columns` that it starts with replaced by its fields."""
         if not (column := self._first_column(name)):
             return name
         fields = (self._whole.entries or {})[column].split(";")
         return ";".join(field.strip() + name[len(column) :] for field in fields)
 
     def verdict_on(self, chunk: Chunk, side: Side | None) -> Verdict:
-        """For a chunk whose compressed members are already inflated."""
+        """The compressed members of the chunk must have been inflated already."""
         samples, decoder = chunk.samples, Decoder(chunk, self.tested)
         joined = self.selection.joined(side.names) if side else {}
         own = [name for name in self.selection.required if name not in joined]
@@ -137,7 +138,7 @@ class Judge:
         else:
             return None
         if is_media(type_):
-            raise SchemaError(f"filters cannot test {name!r}: it is media", NOT_MEDIA)
+            raise _cannot_test_media(name)
         is_plain = type_ not in (NULL, JSON) and not isinstance(type_, dict | list)
         return spread(array, owners, len(samples)) if is_plain else None
 
@@ -148,6 +149,11 @@ class Judge:
             owners = np.flatnonzero(rows >= 0)
             return _spread(side.values(self.joined[name], rows[owners]), owners, len(rows))
         return _members_values(decoder, name)
+
+
+def _cannot_test_media(name: str) -> SchemaError:
+    remedy = "Filter by what is known of it, or call `filter` on the dataset"
+    return SchemaError(f"filters cannot test {name!r}: it is media", remedy)
 
 
 def _members_values(decoder: Decoder, name: str) -> list[Any]:

@@ -43,12 +43,12 @@ from .subset import Subset
 
 START = Position()
 MOST_OPENED_AHEAD = 4
-# Each holds a part or two, and more would only queue for the GIL.
+# Each thread holds a part or two, and more threads would only queue for the GIL.
 MOST_THREADS = 2
 
 
 def prepared(options: Options) -> Options:
-    """With `filters` and `join` checked, in forms that are cheap to copy and to use again."""
+    """The options, with `filters` and `join` checked and in forms that are cheap to use again."""
     filters = options.filters
     if not (filters is None or isinstance(filters, Filter)):
         filters = Filter(filters)
@@ -67,7 +67,7 @@ class Reader:
     """The readers, this one included, that divide the memory and the threads among them."""
     has_threads: bool = True
     stops_early: bool = False
-    """If so, it does nothing ahead of need."""
+    """True for a reader that may stop at any sample, and so does no work ahead."""
 
     @staticmethod
     def of(
@@ -117,7 +117,7 @@ class Reader:
 
     @property
     def drops_samples(self) -> bool:
-        """If so, a count file does not tell how many samples count."""
+        """Whether some samples may be left out, so that a count file cannot tell how many stay."""
         return bool(self.selection.required or self.judge)
 
     def kept(self, shard: Shard, index: Index, source: Source | None = None) -> Samples:
@@ -126,7 +126,7 @@ class Reader:
         return subset.kept(index) if subset else index.kept(self.selection)
 
     def count_by_side(self, shard: Shard) -> int | None:
-        """The samples that count, if a count file and a side file save downloading the shard."""
+        """How many samples count, if a count file and a side file tell it without a download."""
         if not (shard.side and shard.count) or shard.sidecar:
             return None
         source = self.storage.source(shard.url)
@@ -147,7 +147,7 @@ class Reader:
 
     @cached_property
     def _side_columns(self) -> set[str] | None:
-        """Those that rows and filters need. None stands for all."""
+        """The columns of the side data that rows and filters need. None stands for all."""
         if self.selection.joins_all:
             return None
         tested = [*self.judge.joined.values()] if self.judge else []

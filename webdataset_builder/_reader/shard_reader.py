@@ -40,7 +40,7 @@ class ShardReader:
     subset: Subset | None
 
     def parts(self, span: Span, start: Position) -> Generator[Part, None, None]:
-        """From `start` on, held to the shard's count. Damage goes to the report."""
+        """The span's parts from `start` on. A wrong count is raised, and damage is reported."""
         if start.sample is None:
             start = self.shard.entry(span.start)._replace(span=start.span)
         self._reached = max(span.start, start.sample or 0)

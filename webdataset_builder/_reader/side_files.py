@@ -18,7 +18,7 @@ from .._columns.side import Side, key_column
 from .._columns.types import Schema, type_of
 from .._errors import ShardError, naming, public_url
 from .._options import Options
-from .._shards.sides import SideFile, SideSource
+from .._shards.sides import SideData, SideFile
 from .._shards.tar_stream import TarStream
 from .._storage.source import RangeFile, Source
 from .._storage.storage import Storage
@@ -47,7 +47,7 @@ class SideFiles:
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
-    def get(self, file: SideSource, columns: set[str] | None, read_tar: ReadTar) -> Side:
+    def get(self, file: SideData, columns: set[str] | None, read_tar: ReadTar) -> Side:
         """Of a Parquet file, only these columns are read. None stands for all."""
         if isinstance(file, Side):
             return file
@@ -61,7 +61,7 @@ class SideFiles:
         self._held[file if file.is_shared else None] = side
         return side
 
-    def names(self, file: SideSource, read_tar: ReadTar) -> list[str]:
+    def names(self, file: SideData, read_tar: ReadTar) -> list[str]:
         """The columns that a side can add. Parquet states them, so its rows are not read."""
         if isinstance(file, Side) or not _is_parquet(source := self._storage.source(file.url)):
             return self.get(file, None, read_tar).names

@@ -31,7 +31,7 @@ from .judge import Judge
 from .part import Grid, Part
 from .report import Report
 
-# The kept samples of up to so many parts are fetched together, to have several requests under way.
+# The kept samples of up to this many parts are fetched together, so that requests overlap.
 MOST_FETCHED_PARTS = 32
 EVERYTHING = range(sys.maxsize)
 
@@ -46,7 +46,7 @@ class Subset:
     side_identity: Callable[[], object]
 
     def kept(self, index: Index, source: Source | None = None) -> Samples:
-        """Of the index, or of the scan that replaced it. `source` may be a copy of the shard."""
+        """The samples that pass. `source` may be a copy of the shard to read in its place."""
         verdict = self.verdict(index, source or self.source)
         return (index.corrected or index).samples.where(verdict.kept)
 
@@ -58,9 +58,9 @@ class Subset:
             return self._known(index) or self._keep(index, self._decided(index, source))
 
     def count_by_side(self, stated: int) -> int | None:
-        """For a shard that a scan would have to download, and that holds `stated` samples.
+        """How many of the shard's `stated` samples pass, if its side file alone tells.
 
-        Like the count file that it rests on, the result is held to the shard as that is read.
+        The result is checked when the shard is read, as the number in a count file is.
         """
         if not self.judge.reads_side_alone:
             return None
@@ -106,7 +106,7 @@ class Subset:
     def sifted(
         self, parts: Iterable[Part], verdicts: list[Verdict] | None = None
     ) -> Iterator[Part]:
-        """Parts of all samples, as parts of the kept ones, numbered on from the first part's."""
+        """The parts without the samples that fail. Those that pass are numbered without gaps."""
         first = None
         for part in parts:
             first = part.first if first is None else first

@@ -38,7 +38,7 @@ class Index:
         self.corrected: Index | None = None
         """The scan that replaced this stored index, once the headers proved it wrong."""
         self.verdicts: dict[Path, Verdict] = {}
-        """Which of its samples pass a filter, by where that is kept."""
+        """Which of its samples pass each filter, by the path that the verdict has in the cache."""
         neighbours, self.left_out = group_by(listing.members, options)
         self.samples = regroup(neighbours)
         self.is_in_order = bool((np.diff(self.samples.members.offset) > 0).all())

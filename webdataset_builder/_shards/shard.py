@@ -8,7 +8,7 @@ from typing import NamedTuple
 from .._errors import ShardError
 from .._storage.source import Source
 from .index import Index
-from .sides import SideSource
+from .sides import SideData
 
 
 class Position(NamedTuple):
@@ -38,9 +38,9 @@ class Shard:
     copy: tuple[Source, Index] | None = None
     """A decompressed copy to read in its place, with the copy's index."""
     landmarks: Sequence[Position] = ()
-    """Positions with offsets, from an earlier run. They do in part what an index would."""
-    side: SideSource | None = None
-    """What `join` has for it."""
+    """Positions with offsets from an earlier run, at which it can be entered without an index."""
+    side: SideData | None = None
+    """The table or file that `join` pairs it with."""
 
     @property
     def has_index(self) -> bool:

@@ -13,6 +13,7 @@ from .._errors import (
     AccessError,
     CountFileWarning,
     MissingShardError,
+    RetriesSpentError,
     ShardError,
     TransferError,
     public_url,
@@ -25,7 +26,7 @@ from .._tar.index_formats import is_dali_index
 from .._threads import PARALLEL_REQUESTS, ordered_map
 from .pairing import base_name, paired, patterns_of
 from .shard import Shard
-from .sides import SideSource
+from .sides import SideData
 
 LARGEST_COUNT_FILE = 64 << 20
 # Each probe is a request, so a host that cannot list is not asked for timm's rarer `info.json`.
@@ -62,7 +63,7 @@ def find_sidecars(storage: Storage, urls: Sequence[str], index_files: Any) -> li
 
 
 def with_sides(
-    splits: dict[str, list[Shard]], sides: Mapping[str, Sequence[SideSource]]
+    splits: dict[str, list[Shard]], sides: Mapping[str, Sequence[SideData]]
 ) -> dict[str, list[Shard]]:
     if not sides:
         return splits
@@ -144,7 +145,7 @@ def _warn_of_malformed(url: str) -> None:
 
 
 def _read_if_there(storage: Storage, url: str) -> bytes:
-    """All of a count file; of anything else, such as an index, the first piece is enough."""
+    """Reads a count file whole, and only the first piece of anything else, such as an index."""
     data = bytearray()
     try:
         with closing(storage.uncached(url).open()) as pieces:
@@ -155,7 +156,8 @@ def _read_if_there(storage: Storage, url: str) -> bytes:
                     break
     except (MissingShardError, AccessError):
         return b""
-    except TransferError as error:
-        if error.offset is not None:  # The host is down, as opposed to refusing this name.
-            raise
+    except RetriesSpentError:
+        raise
+    except TransferError:
+        pass  # Some hosts refuse an unknown name with a status other than 404.
     return bytes(data)

@@ -32,7 +32,7 @@ class SideFile(NamedTuple):
     """Whether it serves all shards of a split."""
 
 
-SideSource: TypeAlias = Side | SideFile
+SideData: TypeAlias = Side | SideFile
 
 
 def with_tables_prepared(join: Any, join_on: str | None) -> Any:
@@ -54,7 +54,7 @@ def with_tables_prepared(join: Any, join_on: str | None) -> Any:
 
 def sides_of_splits(
     storage: Storage, splits: Mapping[str, Sequence[str]], join: Any
-) -> dict[str, list[SideSource]]:
+) -> dict[str, list[SideData]]:
     if join is None:
         return {}
     if isinstance(join, Mapping):
@@ -66,7 +66,7 @@ def sides_of_splits(
     return {split: list(islice(found, len(urls))) for split, urls in splits.items()}
 
 
-def side_stamp(storage: Storage, side: SideSource) -> object:
+def side_stamp(storage: Storage, side: SideData) -> object:
     """Changes when the side data does, and costs no read of a file."""
     if isinstance(side, Side):
         return side.digest()
@@ -78,7 +78,7 @@ def side_stamps(storage: Storage, splits: Mapping[str, Sequence[str]], join: Any
     sides = list(chain(*sides_of_splits(storage, splits, join).values()))
     blobs, files = HubBlobs(storage), [side for side in sides if isinstance(side, SideFile)]
     # A request for each file would use up the Hub's quota before the first row.
-    stamps: dict[SideSource, object] = {file: blobs.id_of(file.url) for file in files}
+    stamps: dict[SideData, object] = {file: blobs.id_of(file.url) for file in files}
     others = [side for side in dict.fromkeys(sides) if not stamps.get(side)]
     threads = threads_for(files[0].url, 1) if files else 1
     found = ordered_map(partial(side_stamp, storage), others, threads)
@@ -90,7 +90,7 @@ def stem(url: str) -> str:
     return _SUFFIX.sub("", base_name(url))
 
 
-def _sides(storage: Storage, urls: Sequence[str], join: Any) -> list[SideSource]:
+def _sides(storage: Storage, urls: Sequence[str], join: Any) -> list[SideData]:
     if isinstance(join, Side):
         return [join] * len(urls)
     found = find_files(patterns_of(join, _IN_FOLDER, f"join must be {_FORMS}"), storage.access)

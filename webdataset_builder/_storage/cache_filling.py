@@ -47,7 +47,7 @@ class Filling:
         progress, progress_at = b"", time.monotonic()
         while self._blocks[block] != PRESENT[0] and not self._has_arrived(block):
             self._entry.touch()  # This keeps a download going whose own reader has left.
-            if (filler := self._filler) and block in filler.span:
+            if (filler := self._filler) and block in filler.blocks:
                 if filler.progress.get():
                     continue
                 self._filler = None
@@ -110,7 +110,7 @@ class Filler:
 
     def __init__(self, folder: CacheFolder, entry: Entry, gaps: list[range]) -> None:
         """The caller holds the folder's lock."""
-        self.span = range(gaps[0].start, gaps[-1].stop)
+        self.blocks = range(gaps[0].start, gaps[-1].stop)
         self.progress: SimpleQueue[bool] = SimpleQueue()
         """True after each write, and False at the end."""
         self.closed_at: float | None = None
@@ -118,7 +118,7 @@ class Filler:
         self._failure: Exception | None = None
         with ExitStack() as stack:
             self._entry = stack.enter_context(closing(entry.opened_again()))
-            if claim := entry.claim(self.span):
+            if claim := entry.claim(self.blocks):
                 stack.callback(claim.release)
             self._held = stack.pop_all()
 

@@ -19,7 +19,7 @@ PIECE = 1 << 20
 
 
 class CachedFile:
-    """It has the address and the identity of the remote file, and once whole a local one's speed.
+    """Has the URL and the `stat` of the remote file. Once it is whole, it reads as a local one.
 
     Whatever the cache cannot supply, for any reason, is read from the host.
     """

@@ -111,7 +111,7 @@ def decompress(pieces: Iterable[bytes], compression: str) -> Iterator[bytes]:
 
 
 def _trailer_apart(pieces: Iterable[bytes]) -> Iterator[bytes]:
-    """A call that fails on the final checksum returns nothing, so let it have little to return."""
+    """Splits off the end of each piece, since a call that meets a bad checksum loses its output."""
     for piece in pieces:
         yield piece[:-TRAILER]
         yield piece[-TRAILER:]

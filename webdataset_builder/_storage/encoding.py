@@ -6,10 +6,8 @@ from itertools import chain
 from typing import Self
 
 from .._errors import DamagedShardError, public_url
-from .compression import decompress
+from .compression import GZIP_MAGIC, decompress
 from .transport import Reply, Request, Response, Transient, Transport, body_of, reply_of
-
-GZIP_MAGIC = b"\x1f\x8b"
 
 
 class DecodingTransport:

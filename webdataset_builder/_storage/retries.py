@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from time import sleep
 from typing import TypeVar
 
-from .._errors import TransferError, logger, public_url
+from .._errors import RetriesSpentError, logger, public_url
 from .answers import failure_of
 from .transport import Transient
 
@@ -47,7 +47,7 @@ class Retries:
         self.failures += 1
         if self.failures > (patience.read_retries if self.is_open else patience.open_tries - 1):
             setting = f"STREAMING_{'READ' if self.is_open else 'OPEN'}_MAX_RETRIES"
-            raise TransferError(
+            raise RetriesSpentError(
                 f"the transfer failed {self.failures} times in a row, last with: {failure}",
                 f"Check the connection, or raise `datasets.config.{setting}`",
                 offset=offset,

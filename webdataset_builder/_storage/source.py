@@ -5,6 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
 from .._errors import ShardError
 from .._tar.buffers import Bytes
 
@@ -55,10 +57,10 @@ class Source(Protocol):
         """Whether each read has proved to start from the first byte, whatever it asks for."""
 
     def former_stat(self) -> Stat:
-        """What the first release took for `stat`, and stored things under."""
+        """The `stat` as the first release knew it. Its indexes and references are keyed by that."""
 
     def answers_to(self, fits: Callable[[Stat], bool]) -> bool:
-        """Whether a stored stamp `fits` any `Stat` that this version of the file goes by."""
+        """Whether `fits` accepts any `Stat` that this version of the file has, as at a mirror."""
 
     def stat(self) -> Stat: ...
     def read(self, start: int, stop: int | None) -> Bytes: ...
@@ -69,7 +71,7 @@ class Source(Protocol):
 
 
 class OneStat(ABC):
-    """The base of a source that has only ever gone by its `stat`."""
+    """The base of a source whose `stat` is the only one that its file has ever been known by."""
 
     @abstractmethod
     def stat(self) -> Stat: ...
@@ -79,6 +81,11 @@ class OneStat(ABC):
 
     def answers_to(self, fits: Callable[[Stat], bool]) -> bool:
         return fits(self.stat())
+
+
+def concatenated(contents: Sequence[Bytes]) -> Bytes:
+    """The bytes of several ranges as one array. A single range is not copied."""
+    return contents[0] if len(contents) == 1 else np.concatenate([np.empty(0, np.uint8), *contents])
 
 
 def changed(url: str) -> ShardError:

@@ -18,14 +18,12 @@ from operator import itemgetter
 from string import ascii_lowercase
 from typing import NamedTuple, TypeVar
 
-import numpy as np
-
 from .._errors import DamagedShardError, ShardError, WebDatasetError, public_url
 from .._tar.buffers import Bytes
 from .._threads import PARALLEL_REQUESTS, ordered_map
 from .access import protocol_of
 from .names import ARCHIVE
-from .source import READ_AHEAD, OneStat, Pieces, Range, Source, Stat
+from .source import READ_AHEAD, OneStat, Pieces, Range, Source, Stat, concatenated
 
 E = TypeVar("E", bound=WebDatasetError)
 
@@ -138,7 +136,7 @@ class JoinedFile(OneStat):
         return Stat(self._starts[-1], tag)
 
     def read(self, start: int, stop: int | None) -> Bytes:
-        return _joined([volume.read(*inner) for volume, inner in self._cut(start, stop)])
+        return concatenated([volume.read(*inner) for volume, inner in self._cut(start, stop)])
 
     def read_ranges(
         self, ranges: Sequence[Range], read_ahead: int = READ_AHEAD
@@ -146,7 +144,7 @@ class JoinedFile(OneStat):
         cuts = [self._cut(*each) for each in ranges]
         with closing(_read_all([one for cut in cuts for one in cut], read_ahead)) as contents:
             for cut in cuts:
-                yield _joined(list(islice(contents, len(cut))))
+                yield concatenated(list(islice(contents, len(cut))))
 
     def open(self, start: int = 0, read_ahead: int = READ_AHEAD) -> Pieces:
         return _JoinedPieces(self._cut(start, None), start, read_ahead)
@@ -202,7 +200,3 @@ def _read_all(cut: list[tuple[Source, Range]], read_ahead: int) -> Generator[Byt
     """Neighbours in one volume are asked for together, so that it can fetch ahead."""
     for volume, run in groupby(cut, itemgetter(0)):
         yield from volume.read_ranges([inner for _, inner in run], read_ahead)
-
-
-def _joined(contents: list[Bytes]) -> Bytes:
-    return contents[0] if len(contents) == 1 else np.concatenate([np.empty(0, np.uint8), *contents])

@@ -17,32 +17,33 @@ class Dealt(NamedTuple):
     """A worker's share of the samples that an earlier run left. It replaces the usual share."""
 
     stretches: str
+    """The places of its samples, in the form that `packed` gives."""
     dropped: str
     """Samples that no worker reads under `remainder="drop"`, unless they are dealt once more."""
     landmarks: Sequence[Sequence[int]]
-    """Shard, sample, offset, key and stamp of positions at which to enter shards with no index."""
+    """Positions at which to enter shards that have no index: shard, sample, offset, key, stamp."""
 
 
 class Checkpoint(NamedTuple):
     repeats: int = 0
     """The epochs that an endless stream has finished."""
     dealt: Mapping[int, Dealt] = {}
-    """For this epoch and later ones, by their `repeats`."""
+    """The shares that `resume` dealt for this epoch and later ones, by their `repeats`."""
     lap: int = 0
     """0 while the share is read. Later laps repeat rows, to make up for those that were skipped."""
     rows: int = 0
-    """Those handed out in this epoch."""
+    """The number of rows that were handed out in this epoch."""
     left: int | None = None
-    """How many samples there are to deal anew. None if only a list of them would tell."""
+    """The number of samples that `resume` would deal anew, or None if it has to count them."""
     positions: Sequence[Position] = ()
     """One for each lane, at the start of the window. Without `shuffle` there is one lane."""
     window: int = 0
     steps: int = 0
     """The batches that the window is cut into. 0 if that is not decided yet."""
     slot: int = 0
-    """The first of the window that has not been handed out."""
+    """The first slot of the window that has not been handed out."""
     skip: int = 0
-    """Rows that were handed out past all of the above, which is how version 1 counted them."""
+    """The rows that were handed out after the place named above. Only version 1 has any."""
 
     def as_json(self) -> dict[str, Any]:
         positions = [

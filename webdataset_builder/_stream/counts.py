@@ -61,7 +61,8 @@ def counted(reader: Reader, shards: Sequence[Shard]) -> list[Shard]:
         return number, replace(shard, count=len(samples))
 
     def needs_index(shard: Shard) -> bool:
-        # An index outranks a count file. So does a scan, where a wrong 0 would hide a whole shard.
+        # An index is trusted over a count file. A count of 0 is checked by a scan, since a wrong
+        # one would hide the whole shard.
         has_better = shard.sidecar and len(shards) <= MOST_REMOTE_INDEXES
         return bool(has_better or not shard.count or reader.drops_samples)
 
@@ -84,10 +85,11 @@ def split_spans(
     def split(span: Span) -> list[tuple[Span, int | None]]:
         shard = shards[span.shard]
         free_size = reader.storage.free_size(shard.url)
-        if not shard.has_index if free_size is None else free_size <= size:
+        stays_whole = not shard.has_index if free_size is None else free_size <= size
+        if stays_whole:
             return [(span, free_size)]
         if reader.judge and (whole := reader.storage.source(shard.url).stat().size or 0) <= size:
-            return [(span, whole or None)]  # Its filter is left to whoever reads it.
+            return [(span, whole or None)]  # The filter runs when the span is read.
         index, samples = _kept(reader, replace(shard, keeps_index=True))
         shards[span.shard] = replace(shard, keeps_index=True, count=len(samples))
         offsets = index.offsets(samples)[span.start : span.stop]

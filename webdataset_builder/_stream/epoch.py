@@ -31,10 +31,10 @@ class Epoch:
     def batches(
         self, start: Checkpoint, everything: Callable[[], Share] | None
     ) -> Generator[Batch[Checkpoint], None, int]:
-        """Lap 0 reads the share. Given `everything`, rows that were skipped are made up for.
+        """Reads the share as lap 0, and returns the number of rows in the epoch.
 
-        Lap 1 then repeats rows of the share, and if too few are readable, later laps draw on
-        `everything`. Returns the number of rows in the epoch.
+        If `everything` is given, further laps make up for the rows that were skipped. Lap 1 repeats
+        rows of the share. If too few of those are readable, later laps draw on the whole epoch.
         """
         due, rows = self.share.size if everything else 0, start.rows
         with ExitStack() as stack:
@@ -90,9 +90,9 @@ class Epoch:
                 yield Batch(table, numbers, partial(checkpoint, after))
 
     def _with_copies(self, stack: ExitStack) -> list[Shard]:
-        """Each span of a compressed shard would decompress all that lies before it.
+        """The shards, with a plain copy of each compressed one that is read in many spans.
 
-        Where a shard has many spans, here or in other workers, it is decompressed once instead.
+        Otherwise each span, here or in another worker, would decompress all that lies before it.
         """
         reader, shards = self.reader, list(self.shards)
         are_cut_up = reader.options.shuffle and len(shards) < FEWEST_WHOLE_SHARDS

@@ -84,7 +84,7 @@ class Identity:
 
     @cached_property
     def _digests_of_version_1(self) -> list[str]:
-        """Of whole paths and URLs, with the counts if that stream was planned."""
+        """Version 1 digested whole paths and URLs, and also the counts if it was planned."""
 
         def name(url: str, size: int | None) -> str:
             if size is not None:
@@ -96,7 +96,7 @@ class Identity:
 
 
 def division_digest(listed: Sequence[Span], cuts: Sequence[tuple[int, int]]) -> str:
-    """Of the spans of a stream that is not planned, or else of the cuts of one that is."""
+    """A planned stream is told by its `cuts`, and any other by its `listed` spans."""
     return _digest([[span[:3] for span in listed], cuts])
 
 

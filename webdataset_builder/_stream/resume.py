@@ -1,7 +1,7 @@
 """Deals anew what the workers of an earlier run had not handed out, for any number of workers.
 
-What each of them left is laid end to end, and divided as the shards of an epoch are. A worker
-lists the samples only of those few earlier workers that its own share draws on.
+The samples that the earlier workers left are laid end to end, and divided as the shards of an epoch
+are. A new worker lists the samples of only those few earlier workers that its share draws on.
 """
 
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ from .share import Share, order_of
 
 
 class Worker(NamedTuple):
-    """One of the earlier run."""
+    """A worker of the earlier run."""
 
     division: Division
     checkpoint: Checkpoint
@@ -79,6 +79,7 @@ class EarlierRun:
                 worker = self._workers[number]
                 share, checkpoint = self._share(worker, repeats)
                 own = portion(share.rest(checkpoint), start, stop or 0, self._options.shuffle)
+                # Padding is stored as places past the end of the epoch.
                 portions.append(own + order.total * (place >= rests.total))
                 landmarks.extend(share.landmarks(checkpoint))
                 if dealt := worker.checkpoint.dealt.get(repeats):
@@ -92,7 +93,7 @@ class EarlierRun:
         return dealt._replace(landmarks=self._useful(landmarks, spans))
 
     def _useful(self, landmarks: list[Sequence[int]], spans: Sequence[Span]) -> list[list[int]]:
-        """For each span that starts within a shard that has no index, the last one before it."""
+        """For each span of a shard that has no index, the last landmark before the span."""
         by_shard: dict[int, list[Sequence[int]]] = {}
         for landmark in sorted(landmarks, key=lambda landmark: landmark[1]):
             by_shard.setdefault(landmark[0], []).append(landmark)

@@ -1,4 +1,4 @@
-"""Finds a stream's own workers in the states that an earlier run saved, and that none is absent."""
+"""Finds a stream's workers in the states of an earlier run, and checks that none is absent."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
@@ -21,21 +21,21 @@ class SavedWorker(NamedTuple):
     """What one DataLoader worker saved, or a process that has none."""
 
     epoch: int
-    sources: Sequence[State | None]
+    streams: Sequence[State | None]
     """The state of each stream that it mixes. Version 1 has None for one that had not started."""
 
 
 def own_workers(
     processes: Sequence[Sequence[SavedWorker]], identity: Identity, shard_count: int, repeat: bool
 ) -> tuple[list[Worker], int]:
-    """The workers, and their epoch."""
+    """The saved workers of the stream that has this `identity`, and their epoch."""
     workers: list[Worker] = []
     epochs: dict[int, int] = {}
     unstarted = 0
     for number, process in enumerate(processes):
         found = []
-        for index, (epoch, sources) in enumerate(process):
-            if state := _own(sources, identity):
+        for index, (epoch, streams) in enumerate(process):
+            if state := _own(streams, identity):
                 require_equal(state, {"repeat": repeat})
                 # Version 1 left the epoch at 0 unless it shuffled.
                 epoch = state["epoch"] if state["version"] > 1 or state["shuffle"] else epoch
@@ -65,9 +65,9 @@ def cuts_text(cuts: Cuts) -> str:
     return " ".join(f"{index}/{shares}" for index, shares in cuts)
 
 
-def _own(sources: Sequence[State | None], identity: Identity) -> State | None:
+def _own(streams: Sequence[State | None], identity: Identity) -> State | None:
     own, errors = [], []
-    for state in filter(None, sources):
+    for state in filter(None, streams):
         try:
             check_version(state)
             identity.check(state)
@@ -80,7 +80,7 @@ def _own(sources: Sequence[State | None], identity: Identity) -> State | None:
             "resume holds several streams of these shards with the same options, which cannot be "
             "told apart. Give each stream of a mixture its own `seed`."
         )
-    if not own and None not in sources:
+    if not own and None not in streams:
         raise errors[0] if errors else ValueError("resume holds no state of this package's streams")
     return own[0] if own else None
 
@@ -95,7 +95,7 @@ def _worker(state: State, guesses: Iterator[Cuts], epoch: int, shard_count: int)
         if is_planned:
             return Worker(division, checkpoint)
         guesses = iter([division.cuts])
-    # What is left is known only by its digest, so the usual ways to come by it are tried.
+    # The state has only a digest of its cuts or its shards, so the likely ones are tried in turn.
     for cuts in guesses:
         if is_planned and state["division"] == division_digest((), cuts):
             return Worker(division._replace(cuts=cuts), checkpoint)
@@ -131,7 +131,7 @@ def _listings(shard_count: int, cuts: Cuts, epoch: int) -> Iterator[list[int]]:
 
 
 def _absent(divisions: list[Division], depth: int) -> Iterator[Division]:
-    """The shares that these leave uncovered. Their paths agree on the first `depth` steps."""
+    """The shares that `divisions` leave uncovered. Their paths share the first `depth` steps."""
     first = divisions[0]
     if any(len(division.path) == depth for division in divisions):
         if len(divisions) > 1:

@@ -68,15 +68,14 @@ class Share:
         return joined(below(unread, self._total), self._dropped)
 
     def left(self, checkpoint: Checkpoint) -> int | None:
-        """`length(rest(checkpoint))`, where that takes no list of the samples."""
+        """The length of `rest`, or None if only listing the samples would tell it."""
         if self._total is None or self._has_padding:
             return None
-        return (0 if checkpoint.lap else self.size - self._passed(checkpoint)) + length(
-            self._dropped
-        )
+        unread = 0 if checkpoint.lap else self.size - self._passed(checkpoint)
+        return unread + length(self._dropped)
 
     def landmarks(self, checkpoint: Checkpoint) -> list[list[int]]:
-        """The checkpoint's positions that have an offset, each with its shard for its span."""
+        """The checkpoint's positions that have an offset, each naming a shard and not a span."""
         lanes = self.windows.lanes if self.windows else [self.spans]
         return [
             [lane[position.span].shard, *position[1:]]  # type: ignore[list-item]
@@ -85,7 +84,7 @@ class Share:
         ]
 
     def _passed(self, checkpoint: Checkpoint) -> int:
-        """The samples that were handed out or skipped."""
+        """The number of samples that were handed out or skipped."""
         if self.windows:
             return sum(self.windows.starts(checkpoint.window)) + checkpoint.slot
         span, sample, *_ = checkpoint.positions[0] if checkpoint.positions else Position()

@@ -77,7 +77,10 @@ class _Lane:
         self._numbers: Ints = self._rows
 
     def peek(self) -> Batch[Position] | None:
-        """The batch in hand. Its `_rows` that are no holes have these `_numbers` in the lane."""
+        """The current batch, which is read first if need be.
+
+        `_rows` lists its rows that are not holes, and `_numbers` has their numbers in the lane.
+        """
         while not self._batch and (batch := next(self.batches, None)):
             number = batch.after(0).span
             span, samples = self._spans[number], batch.numbers

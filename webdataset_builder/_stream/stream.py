@@ -85,7 +85,7 @@ class Stream:
 
     @property
     def refills(self) -> bool:
-        """Ranks wait for each other, so rows that are skipped are made up for by repeating some."""
+        """Whether rows are repeated in place of skipped ones, since ranks wait for each other."""
         return self.division.world_size > 1 and self.division.remainder != "keep"
 
     # Other streams

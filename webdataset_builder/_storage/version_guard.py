@@ -25,7 +25,7 @@ class Excerpt(NamedTuple):
     seed: int = 0
 
 
-class Identity:
+class VersionGuard:
     def __init__(self, url: str) -> None:
         self._url = url
         self.stat: Stat | None = None
@@ -35,7 +35,7 @@ class Identity:
         self.cdn_tag: str | None = None
         self.tags: deque[str | None] = deque(maxlen=MOST_TAGS)
         """The tags under which bytes have been accepted."""
-        self.sample: Excerpt | None = None
+        self.first_excerpt: Excerpt | None = None
         """The first piece that was handed out, which is cheap to compare."""
         self._checksums: dict[tuple[int, int], int] = {}
 
@@ -51,21 +51,22 @@ class Identity:
 
     def in_doubt(self, tag: str | None, is_whole_file: bool) -> list[Excerpt]:
         """What earlier downloads handed out, and a download under `tag` must agree with."""
-        if tag in self.tags or not self.sample:
+        if tag in self.tags or not self.first_excerpt:
             return []
         # A download of the whole file splices nothing, and `check` compares it as it arrives. Once
         # tags are known to vary, comparing everything under each would multiply the traffic.
         if is_whole_file or len(self.tags) > 1:
-            return [self.sample]
-        return [self.sample, *(Excerpt(*span, crc) for span, crc in self._checksums.copy().items())]
+            return [self.first_excerpt]
+        others = (Excerpt(*at, checksum) for at, checksum in self._checksums.copy().items())
+        return [self.first_excerpt, *others]
 
     def check(self, excerpt: Excerpt) -> None:
         """Refuses bytes that differ from those of an earlier download of the same range."""
         if self._checksums.get(excerpt[:2], excerpt.checksum) != excerpt.checksum:
             raise changed(self._url)
-        self.sample = self.sample or excerpt
+        self.first_excerpt = self.first_excerpt or excerpt
 
     def remember(self, excerpt: Excerpt) -> None:
         self._checksums.setdefault(excerpt[:2], excerpt.checksum)
-        for span in list(self._checksums)[:-MOST_EXCERPTS]:
-            self._checksums.pop(span, None)
+        for at in list(self._checksums)[:-MOST_EXCERPTS]:
+            self._checksums.pop(at, None)
