@@ -250,7 +250,7 @@ def test_a_shard_in_use_outlasts_its_removal(http, cache):
 
 def test_addresses_differ_by_query_but_not_by_signature(http, cache):
     (url,) = http.put(SHARDS[0])
-    for query in ("id=1&X-Amz-Signature=s3cr3t", "id=1&X-Amz-Signature=other", "id=2"):
+    for query in ("id=1&X-Amz-Signature=s3cr3t", "id=1&sig=other", "id=2"):
         source_of(f"{url}?{query}", cache).read(0, None)
     assert http.server.bytes_sent == kept(cache) == 2 * SIZE
     assert "s3cr3t" not in str(list(cache.rglob("*")))

@@ -55,6 +55,8 @@ def _worker(state: Mapping[str, Any]) -> SavedWorker:
 def _counting_steps(state: Any) -> Iterator[str]:
     """The steps in a chain's state that count the rows of our streams."""
     if isinstance(state, dict):
+        if "version" in state:  # This is a stream's own state, below all steps.
+            return
         for key, step in _COUNTING_STEPS.items():
             if key in state and inlet_states(state.get("examples_iterable")):
                 yield step

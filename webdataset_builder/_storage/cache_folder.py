@@ -39,7 +39,10 @@ _ENTRY = re.compile(r"[0-9a-f]{32}-[0-9a-f]{16}-\d+")
 _OWN_FILE = re.compile(r"used|whole|partial|blocks|\d+-\d+\.claim")
 # What differs between two addresses of one file: a password, a signature, a revision on the Hub.
 _PASSWORD = r"(?<=://)[^/@]*@"
-_SIGNATURE = r"(?<=[?&])(x-amz-[^=]*|x-goog-[^=]*|signature|expires|policy|key-pair-id)=[^&]*"
+_SIGNATURE = (
+    r"(?<=[?&])(x-amz-[^=]*|x-goog-[^=]*|signature|expires|policy|key-pair-id"
+    r"|sig|s[etpvr]|spr|sk[etsv]|sk[ot]id)=[^&]*"  # The second line is Azure's.
+)
 
 
 class CacheFolder:

@@ -4,9 +4,9 @@ The samples that the earlier workers left are laid end to end, and divided as th
 are. A new worker lists the samples of only those few earlier workers that its share draws on.
 """
 
-from collections.abc import Sequence
-from functools import cached_property
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from .._order.plan import Division, Order, Span
 from .._order.stretches import Stretches, joined, length, portion, stretch
 from .._shards.shard import Shard, bears_stamp, changed_since_saved
 from .._storage.storage import Storage
-from .checkpoint import Checkpoint, Dealt, packed
+from .checkpoint import Checkpoint, Dealt, checkpoint_in, packed
 from .share import Share, order_of
 
 
@@ -23,9 +23,22 @@ class Worker(NamedTuple):
     """A worker of the earlier run."""
 
     division: Division
-    checkpoint: Checkpoint
+    state: Mapping[str, Any] | None = None
+    """None for one that had not started."""
     listed: Sequence[int] | None = None
     """Its shards, if its stream was not planned."""
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return checkpoint_in(self.state) if self.state else Checkpoint()
+
+    @property
+    def outline(self) -> Checkpoint:
+        """Without the positions, which take most of the time to parse for thousands of workers."""
+        if not self.state or self.state["version"] == 1:
+            return self.checkpoint
+        fields = {**self.state["checkpoint"], "positions": ()}
+        return checkpoint_in({"version": self.state["version"], "checkpoint": fields})
 
 
 class EarlierRun:
@@ -37,13 +50,16 @@ class EarlierRun:
         self._shards, self._options = shards, options
         self._counts = np.array([shard.count for shard in shards], np.int64)
         # The workers of an endless stream need not be in the same epoch.
-        reached = [n for w in workers for n in (w.checkpoint.repeats, *w.checkpoint.dealt)]
+        outlines = [worker.outline for worker in self._workers]
+        reached = [n for outline in outlines for n in (outline.repeats, *outline.dealt)]
         self._orders = {
             repeats: order_of(self._counts, options, epoch + repeats)
             for repeats in range(min(reached), max(reached) + 1)
         }
         self._rests = {
-            repeats: Order(np.array([self._left(worker, repeats) for worker in self._workers]))
+            repeats: Order(
+                np.array(list(map(partial(self._left, repeats), self._workers, outlines)))
+            )
             for repeats in self._orders
         }
 
@@ -52,8 +68,9 @@ class EarlierRun:
 
         Such a state knows remote shards only by their names, which many datasets have in common.
         """
-        for _, checkpoint, listed in self._workers:
-            if not listed or checkpoint.repeats in checkpoint.dealt:
+        for worker in self._workers:
+            listed = worker.listed
+            if not listed or (checkpoint := worker.checkpoint).repeats in checkpoint.dealt:
                 continue
             for position in checkpoint.positions:
                 if position.stamp is not None:
@@ -82,7 +99,7 @@ class EarlierRun:
                 # Padding is stored as places past the end of the epoch.
                 portions.append(own + order.total * (place >= rests.total))
                 landmarks.extend(share.landmarks(checkpoint))
-                if dealt := worker.checkpoint.dealt.get(repeats):
+                if dealt := worker.outline.dealt.get(repeats):
                     landmarks.extend(dealt.landmarks)
             return joined(*portions)
 
@@ -104,18 +121,18 @@ class EarlierRun:
                 useful[span.shard, before[-1][1]] = list(before[-1])
         return list(useful.values())
 
-    def _left(self, worker: Worker, repeats: int) -> int:
-        checkpoint = worker.checkpoint
-        if repeats < checkpoint.repeats:
+    def _left(self, repeats: int, worker: Worker, outline: Checkpoint) -> int:
+        if repeats < outline.repeats:
             return 0
-        if repeats == checkpoint.repeats and checkpoint.left is not None:
-            return checkpoint.left
+        if repeats == outline.repeats and outline.left is not None:
+            return outline.left
         share, checkpoint = self._share(worker, repeats)
         return length(share.rest(checkpoint))
 
     def _share(self, worker: Worker, repeats: int) -> tuple[Share, Checkpoint]:
-        order, dealt = self._orders[repeats], worker.checkpoint.dealt.get(repeats)
-        checkpoint = worker.checkpoint if repeats == worker.checkpoint.repeats else Checkpoint()
+        checkpoint = worker.checkpoint
+        order, dealt = self._orders[repeats], checkpoint.dealt.get(repeats)
+        checkpoint = checkpoint if repeats == checkpoint.repeats else Checkpoint()
         if dealt or worker.listed is None:
             epoch = self.epoch + repeats
             return Share.planned(order, epoch, worker.division, self._options, dealt), checkpoint

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._order.plan import Division, Span
-from .checkpoint import Checkpoint, check_version, checkpoint_in
+from .checkpoint import check_version
 from .identity import Identity, division_digest, require_equal
 from .resume import Worker
 
@@ -51,14 +51,14 @@ def own_workers(
         cause = f"resume[{one}] is of epoch {first}, but resume[{other}] is of epoch {second}"
         raise ValueError(f"{cause}. {EVERY_RANK}.")
     if not workers:
-        return [Worker(Division(), Checkpoint())], min(epochs)
+        return [Worker(Division())], min(epochs)
     absent = list(_absent([worker.division for worker in workers], 0))
     if absent and (len(absent) > unstarted or len(processes) < absent[0].world_size):
         raise ValueError(f"resume has no state for {_described(absent[0].path)}. {EVERY_RANK}.")
     if absent and workers[0].listed is not None:
         listed = set(range(shard_count)).difference(*(worker.listed or () for worker in workers))
-        return [*workers, Worker(absent[0], Checkpoint(), sorted(listed))], min(epochs)
-    return workers + [Worker(division, Checkpoint()) for division in absent], min(epochs)
+        return [*workers, Worker(absent[0], None, sorted(listed))], min(epochs)
+    return workers + [Worker(division) for division in absent], min(epochs)
 
 
 def cuts_text(cuts: Cuts) -> str:
@@ -78,7 +78,8 @@ def _own(streams: Sequence[State | None], identity: Identity) -> State | None:
     if len(own) > 1:
         raise ValueError(
             "resume holds several streams of these shards with the same options, which cannot be "
-            "told apart. Give each stream of a mixture its own `seed`."
+            "told apart. Give each stream of a mixture its own `seed`, and use the `shuffle` "
+            "option in place of `.shuffle()`, which cuts a stream into several."
         )
     if not own and None not in streams:
         raise errors[0] if errors else ValueError("resume holds no state of this package's streams")
@@ -86,22 +87,21 @@ def _own(streams: Sequence[State | None], identity: Identity) -> State | None:
 
 
 def _worker(state: State, guesses: Iterator[Cuts], epoch: int, shard_count: int) -> Worker:
-    checkpoint = checkpoint_in(state)
     division = Division(state["rank"], state["world_size"], state["remainder"])
     is_planned = state["shuffle"] or state["world_size"] > 1
     if state["version"] > 1:
         pairs = (pair.split("/") for pair in state["cuts"].split())
         division = division._replace(cuts=tuple((int(a), int(b)) for a, b in pairs))
         if is_planned:
-            return Worker(division, checkpoint)
+            return Worker(division, state)
         guesses = iter([division.cuts])
     # The state has only a digest of its cuts or its shards, so the likely ones are tried in turn.
     for cuts in guesses:
         if is_planned and state["division"] == division_digest((), cuts):
-            return Worker(division._replace(cuts=cuts), checkpoint)
+            return Worker(division._replace(cuts=cuts), state)
         for listed in () if is_planned else _listings(shard_count, cuts, epoch):
             if state["division"] == division_digest(list(map(Span, listed)), ()):
-                return Worker(division._replace(cuts=cuts), checkpoint, listed)
+                return Worker(division._replace(cuts=cuts), state, listed)
     raise ValueError(
         "resume holds a stream whose shards were reordered or cut by a step such as `shuffle()` or "
         "`reshard()`. Resume it with load_state_dict, on the same number of ranks and workers."
