@@ -137,3 +137,13 @@ def test_a_join_is_decoded_whichever_dataset_an_epoch_puts_first(tmp_path):
         for epoch in range(4):
             joined.set_epoch(epoch)
             assert [row["png"].size for row in joined] == [(12, 8)] * 8
+
+
+def test_images_that_a_formatted_map_made_tensors_pass_a_decoded_join(tmp_path):
+    first = ours(shard(tmp_path, "a", ["cls"]), streaming=True).filter(bool)
+    images = datasets.Dataset.from_dict({"x": [image_bytes()] * 4}).cast_column(
+        "x", datasets.Image()
+    )
+    second = images.to_iterable_dataset().with_format("torch").rename_column("x", "photo")
+    rows = list(concatenate_datasets([first, second], axis=1))
+    assert [tuple(row["photo"].shape) for row in rows] == [(3, 8, 12)] * 4

@@ -1,6 +1,6 @@
 """A stream's tables and values under the features that it has now, as after `cast_column`."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import datasets
@@ -62,14 +62,18 @@ def _is_python_cast(found: pa.DataType, wanted: pa.DataType) -> bool:
 
 
 def cast_rows(
-    rows: Iterable[tuple[Any, Row]], features: datasets.Features, tokens: Tokens, pads: bool = True
+    rows: Iterable[tuple[Any, Row]],
+    features: datasets.Features,
+    tokens: Tokens,
+    pads: bool = True,
+    cast_one: Callable[[Any, Any, Tokens], Any] | None = None,
 ) -> Iterator[tuple[Any, Row]]:
     """Rows with their media decoded. One with a corrupt member is left out if its inlet skips."""
-    last = None
+    last, cast_one = None, cast_one or cast_value
     for key, row in rows:
         names = features if pads else [name for name in features if name in row]
         try:
-            cast = {name: cast_value(row.get(name), features[name], tokens) for name in names}
+            cast = {name: cast_one(row.get(name), features[name], tokens) for name in names}
         except WebDatasetError as error:
             name_sample(error, row)
             raise

@@ -151,13 +151,15 @@ class Align(Step):
         return self._typed_by
 
     def __iter__(self) -> Iterator[tuple[Any, Row]]:
-        rows = iter(self.ex_iterable)
+        rows: Iterator[tuple[Any, Row]] = iter(self.ex_iterable)
         if self.ex_iterable.is_typed:
             blank = dict.fromkeys(self._joined if self._decodes and self._pads else ())
             return ((key, blank | row) for key, row in rows)
         if not any(inlets_of(self)):
             rows = self._with_json_parsed(rows)
-        return cast_rows(rows, self._joined, self._tokens, self._pads) if self._decodes else rows
+        if not self._decodes:
+            return rows
+        return cast_rows(rows, self._joined, self._tokens, self._pads, _cast_unless_pixels)
 
     def _with_json_parsed(self, rows: Iterator[tuple[Any, Row]]) -> Iterator[tuple[Any, Row]]:
         """Another builder's rows may hold JSON as text, which stock's feature tells from a str."""
@@ -192,6 +194,12 @@ def aligned(chain: Any, features: datasets.Features, tokens: Tokens) -> Any:
 
 def kind_of(node: Any) -> str:
     return type(node).__name__
+
+
+def _cast_unless_pixels(value: Any, feature: Any, tokens: Tokens) -> Any:
+    """A formatted `map` leaves images as tensors, whose order of axes no feature states."""
+    is_pixels = isinstance(feature, datasets.Image) and hasattr(value, "shape")
+    return value if is_pixels else cast_value(value, feature, tokens)
 
 
 def _is_json(feature: Any) -> bool:
