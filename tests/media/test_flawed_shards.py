@@ -83,7 +83,7 @@ def test_the_remedy_for_a_many_band_tiff_works(tmp_path, streaming, field, pack,
             list(rows)
     (row,) = ours(path, streaming=streaming, decoders={"tif": "bytes"})
     assert row[field] == flawed.many_band_tiff()
-    assert "decoders={'tif': 'bytes'}" in problems(path, capsys)[0]["remedy"]
+    assert "--decoder tif=bytes" in problems(path, capsys)[0]["remedy"]
     assert not problems(path, capsys, "--decoder", "tif=bytes")
 
 
