@@ -3,7 +3,7 @@
 import os
 import sys
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from typing import TypeVar
@@ -32,6 +32,31 @@ def one_ahead(items: Generator[T, None, None]) -> Generator[T, None, None]:
         while (item := following.result()) is not None:
             following = pool.submit(next, items, None)
             yield item
+
+
+def map_all(function: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:
+    """`list(map(...))` on threads, this one included. Each takes the next item when it is free."""
+    results: dict[int, R] = {}
+    errors: dict[int, Exception] = {}
+    numbers = iter(range(len(items)))
+
+    def work() -> None:
+        try:
+            for number in numbers:
+                results[number] = function(items[number])
+        except Exception as error:
+            errors[number] = error
+        finally:
+            deque(numbers, maxlen=0)  # After an error or an interrupt, nothing more is begun.
+
+    with ThreadPoolExecutor(threads, thread_name_prefix="webdataset_builder") as pool:
+        helpers = [pool.submit(work) for _ in range(1, min(threads, len(items)))]
+        work()
+    for helper in helpers:
+        helper.result()
+    if errors:
+        raise errors[min(errors)]
+    return [results[number] for number in range(len(items))]
 
 
 def ordered_map(

@@ -8,7 +8,7 @@ from .._errors import WebDatasetError
 from .._shards.references import Reference
 from .._storage.storage import threads_for
 from .._tar.keys import KEY, URL
-from .._threads import PARALLEL_REQUESTS, ordered_map, thread_count
+from .._threads import PARALLEL_REQUESTS, map_all, ordered_map, thread_count
 from .features import Origin, OurMedia, is_reference, is_stored
 
 T = TypeVar("T")
@@ -89,7 +89,7 @@ def decode_all(values: list[Any], feature: Any, tokens: Tokens = None) -> list[A
     if not isinstance(feature, OurMedia):
         return list(map(decode, values))
     example = next((value for value in values if value is not None), None)
-    return list(decode_in_order(decode, values, pace_for([example], feature.origin)))
+    return map_all(decode, values, pace_for([example], feature.origin).threads)
 
 
 def name_sample(error: WebDatasetError, row: Any) -> None:

@@ -391,7 +391,8 @@ def _member_name(path: str | None) -> str | None:
 
 
 def _bytes_of(value: dict[str, Any]) -> bytes:
-    return Reference.parse(value["path"]).read() if value["bytes"] is None else value["bytes"]
+    data = value["bytes"]
+    return Reference.parse(value["path"]).read() if data is None else bytes(data)
 
 
 def _file_of(value: dict[str, Any]) -> IO[bytes]:

@@ -14,9 +14,9 @@ import pyarrow as pa
 
 from .._errors import WebDatasetError
 from .._tar.keys import KEY, URL
-from .._threads import thread_count
+from .._threads import map_all, thread_count
 from . import host
-from .decoding import Tokens, decode_all, decode_in_order, name_sample_in, pace_for
+from .decoding import Tokens, decode_all, name_sample_in, pace_for
 from .features import Image, is_stored
 from .resizing import resizes
 from .values import Row, array_layout, holds_media, needs_decoding, one_array, python_values
@@ -90,8 +90,8 @@ class Tensors:
 
     def _column(self, chunks: pa.ChunkedArray, feature: Any) -> Any:
         if _gives_pixels(feature) and needs_decoding(feature):
-            # Joining the chunks would copy every file, while the threads wait.
-            values = [value for chunk in chunks.chunks for value in python_values(chunk, feature)]
+            # Copying every file first, or joining the chunks, would keep the threads waiting.
+            values = [v for c in chunks.chunks for v in python_values(c, feature, in_place=True)]
             if values and all(is_stored(value) and not feature.skips(value) for value in values):
                 images = self._images(values, feature)
                 if feature.resize or isinstance(images, _Pixels):
@@ -128,8 +128,8 @@ class Tensors:
             return None
 
         block[0] = first
-        pace = pace_for(values[:1], feature.origin)
-        odd = [None, *decode_in_order(decode_into, range(1, len(values)), pace)]
+        threads = pace_for(values[:1], feature.origin).threads
+        odd = [None, *map_all(decode_into, range(1, len(values)), threads)]
         if not any(odd):
             return _Pixels(block)
         return [pixels or _Pixels(block[number].copy()) for number, pixels in enumerate(odd)]

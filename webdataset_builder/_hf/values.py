@@ -34,8 +34,13 @@ STREAM_FACTS = pa.struct(
 TAGGED_MEDIA = pa.struct([*MEDIA_STORAGE, ("stream", STREAM_FACTS)])
 
 
-def python_values(array: pa.Array, feature: Any, decode_all: DecodeAll | None = None) -> list[Any]:
-    """JSON is parsed and an array is one ndarray. Media stay encoded without `decode_all`."""
+def python_values(
+    array: pa.Array, feature: Any, decode_all: DecodeAll | None = None, *, in_place: bool = False
+) -> list[Any]:
+    """JSON is parsed and an array is one ndarray. Media stay encoded without `decode_all`.
+
+    With `in_place`, a column of media may give Arrow's buffers instead of copies as `bytes`.
+    """
     if array.null_count == len(array):
         return [None] * len(array)
     if array.null_count:
@@ -58,8 +63,9 @@ def python_values(array: pa.Array, feature: Any, decode_all: DecodeAll | None = 
     if isinstance(feature, datasets.Json):
         return _parsed(array.to_pylist(), feature)
     if array.type in (MEDIA_STORAGE, TAGGED_MEDIA):
-        columns = [array.field(name).to_pylist() for name in MEDIA_STORAGE.names]
-        values = as_dicts(MEDIA_STORAGE.names, columns, len(array))
+        files = array.field("bytes")
+        files = [file.as_buffer() for file in files] if in_place else files.to_pylist()
+        values = as_dicts(["bytes", "path"], [files, array.field("path").to_pylist()], len(array))
         if array.type == TAGGED_MEDIA and needs_decoding(feature):
             values = list(map(_tagged_value, values, array.field("stream").to_pylist()))
     else:

@@ -20,7 +20,13 @@ APP1, START_OF_SCAN = 0xE1, 0xDA
 
 
 def open_image(data: bytes, mode: str | None) -> PIL.Image.Image:
-    image = _loaded(_opened(data), data)
+    image = _opened(data)
+    if image.format == "EPS":
+        raise ValueError("PostScript is a program, and data is never executed")
+    # One call decodes it all: each return from the decoder has to wait for the GIL.
+    image.decodermaxblock = max(len(data), 1 << 16)  # type: ignore[attr-defined]
+    image.load()
+    image = _upright(image)
     # With this, `write` can store the file itself, if the pixels are still the same by then.
     image.original_file = data  # type: ignore[attr-defined]
     return in_mode(image, mode)
@@ -61,34 +67,31 @@ def jpeg_size(data: bytes) -> tuple[int, int] | None:
 class ShrinkableJpeg:
     """A JPEG that is not decoded yet. Raises if its header or its EXIF block is flawed."""
 
-    def __init__(self, data: bytes) -> None:
-        self._data, self._image = data, _opened(data)
-        self._orientation = self._image.getexif().get(ORIENTATION)
-        width, height = self._image.size
-        self.upright_size = (height, width) if self._orientation in SIDEWAYS else (width, height)
+    def __init__(self, data: bytes, mode: str | None) -> None:
+        image = _opened(data)
+        self._data, self._size = data, image.size
+        self._orientation = image.getexif().get(ORIENTATION)
+        self.mode = mode or image.mode
+        self.upright_size = image.size[::-1] if self._orientation in SIDEWAYS else image.size
 
-    def shrunk(self, factor: int) -> tuple[PIL.Image.Image, float, float]:
-        """The upright image at 1/`factor` of its size, and its padding at the left and the top.
+    def shrunk(self, factor: int) -> tuple[NDArray[np.uint8], float, float]:
+        """The upright pixels at 1/`factor` of the size, and the padding at the left and the top.
 
         The decoder rounds the size up by padding the right and the bottom, which turning may move.
         """
-        width, height = self._image.size
-        self._image.draft(None, (width // factor, height // factor))
-        if self._image.size != (math.ceil(width / factor), math.ceil(height / factor)):
+        width, height = (math.ceil(side / factor) for side in self._size)
+        colours = "GRAY" if self.mode == "L" else "RGB"
+        pixels = simplejpeg.decode_jpeg(self._data, colours, min_height=height, min_width=width)
+        if pixels.shape[:2] != (height, width):
             raise ValueError(f"the decoder does not shrink this image by {factor}")
-        image = _loaded(self._image, self._data)
-        across, down = (-side % factor / factor for side in self.upright_size)
-        left = across if self._orientation in RIGHT_TO_LEFT else 0
-        return image, left, down if self._orientation in BOTTOM_TO_TOP else 0
-
-
-def _loaded(image: PIL.Image.Image, data: bytes) -> PIL.Image.Image:
-    if image.format == "EPS":
-        raise ValueError("PostScript is a program, and data is never executed")
-    # One call decodes it all: each return from the decoder has to wait for the GIL.
-    image.decodermaxblock = max(len(data), 1 << 16)  # type: ignore[attr-defined]
-    image.load()
-    return _upright(image)
+        pixels = pixels[..., 0] if self.mode == "L" else pixels
+        pixels = pixels.swapaxes(0, 1) if self._orientation in SIDEWAYS else pixels
+        left = top = 0.0
+        if self._orientation in RIGHT_TO_LEFT:
+            pixels, left = pixels[:, ::-1], -self.upright_size[0] % factor / factor
+        if self._orientation in BOTTOM_TO_TOP:
+            pixels, top = pixels[::-1], -self.upright_size[1] % factor / factor
+        return pixels, left, top
 
 
 def _opened(data: bytes) -> PIL.Image.Image:

@@ -11,7 +11,7 @@ import numpy as np
 import PIL.Image
 from numpy.typing import NDArray
 
-from .image import ShrinkableJpeg, in_mode, jpeg_size, open_image, plain_jpeg_pixels
+from .image import ShrinkableJpeg, jpeg_size, open_image, plain_jpeg_pixels
 from .resize import Box, Resize
 
 try:
@@ -75,23 +75,21 @@ def _shrunk_jpeg(data: bytes, mode: str | None, resize: Resize, seed: str) -> Pi
     if not suits:
         return None
     try:
-        jpeg = ShrinkableJpeg(data)
+        jpeg = ShrinkableJpeg(data, mode)
         box, is_mirrored = resize.choose(*jpeg.upright_size, seed)
         ratio = min(box.height / resize.size[0], box.width / resize.size[1])
         factor = next((f for f in SHRINK_FACTORS if ratio / f >= LEAST_RATIO_LEFT), None)
         if factor is None:
             return None
-        image, left, top = jpeg.shrunk(factor)
-    except Exception:  # Pillow raises all manner of errors, and the plain way deals with them.
+        array, left, top = jpeg.shrunk(factor)
+    except Exception:  # A flaw raises all manner of errors, and the plain way deals with them.
         return None
-    image = in_mode(image, mode)
     box = Box(
         left + box.left / factor, top + box.top / factor, box.width / factor, box.height / factor
     )
-    array = np.asarray(image)
     if _roughness(array, box) > MOST_ROUGHNESS * (ratio / factor) ** 2:
         return None
-    return _resampled(Pixels(array, image.mode), resize, box, is_mirrored)
+    return _resampled(Pixels(array, jpeg.mode), resize, box, is_mirrored)
 
 
 def _roughness(array: NDArray[np.uint8], box: Box) -> float:
