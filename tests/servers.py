@@ -220,6 +220,11 @@ class Cdn(Server):
 
     generation = 0
 
+    def __init__(self, folder):
+        super().__init__(folder)
+        # The Hub's client tells a CDN from the Hub by the host's name, not by the port.
+        self.origin = f"http://localhost:{self.server_port}"
+
     @property
     def signature(self):
         return f"Signature=s3cr3t%2F{self.generation}"

@@ -93,7 +93,8 @@ def tls(tmp_path_factory):
     """The files of a certificate for loopback, which nobody trusts, and of its key."""
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "A company's own authority")])
     key, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC)
-    loopback = x509.SubjectAlternativeName([x509.IPAddress(ip_address("127.0.0.1"))])
+    hosts = [x509.IPAddress(ip_address("127.0.0.1")), x509.DNSName("localhost")]
+    loopback = x509.SubjectAlternativeName(hosts)
     draft = x509.CertificateBuilder(name, name, key.public_key(), 1, now, now + timedelta(1))
     certificate = draft.add_extension(loopback, False).sign(key, hashes.SHA256())
     folder = tmp_path_factory.mktemp("tls")
