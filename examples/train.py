@@ -106,6 +106,8 @@ def main():
                 save_for(epoch)
         save_for(epoch + 1)
     if world_size > 1:
+        # If the wrapper outlives the group, torch can deadlock as it stops gloo's threads.
+        del model
         dist.destroy_process_group()
 
 
