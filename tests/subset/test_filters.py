@@ -59,7 +59,7 @@ N, X, S = map(pc.field, "nxs")
     [
         [("n", ">=", 2), ("x", "<", 3)],
         [[("n", "=", 1)], [("s", "!=", "b"), ("x", "<=", 2.0)]],
-        [("s", "in", {"a", ""})],
+        pytest.param([("s", "in", {"a", ""})], id="a set"),  # Its text differs between processes.
         [("s", "not in", ["a"])],
         [("n", "in", [2, None, 5])],
         [("x", "in", [2, 3])],
