@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from webdataset_builder._hf.resume import saved_workers
+from webdataset_builder._hf.chain.resume import saved_workers
+from webdataset_builder._index.shard import Position, Shard
 from webdataset_builder._options import Options
-from webdataset_builder._order.plan import Division, Order
-from webdataset_builder._reader.opening import open_reader
-from webdataset_builder._shards.shard import Position, Shard
+from webdataset_builder._order.epoch import Division, Order
 from webdataset_builder._storage.access import Access
-from webdataset_builder._stream.checkpoint import Checkpoint
 from webdataset_builder._stream.share import Share
+from webdataset_builder._stream.state.checkpoint import Checkpoint
 from webdataset_builder._stream.stream import Stream
+from webdataset_builder._survey.opening import open_reader
 
 COUNTS = np.random.default_rng(0).integers(5_000, 15_001, size=100_000)
 RANKS, WORKERS, WINDOW = 1024, 8, 10_000

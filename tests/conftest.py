@@ -30,8 +30,7 @@ import hypothesis  # noqa: E402
 import pytest  # noqa: E402
 
 import webdataset_builder  # noqa: E402
-from tests.support import SIZES  # noqa: E402
-from webdataset_builder._options import Sizes  # noqa: E402
+from webdataset_builder import _sizes  # noqa: E402
 
 datasets.config.USE_PARQUET_EXPORT = False
 hypothesis.settings.register_profile(
@@ -55,10 +54,15 @@ def fresh_datasets(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture
-def use_sizes():
-    """Sets the sizes with which `tests.support.ours` loads, for the rest of the test."""
-    yield lambda **sizes: SIZES.update(_sizes=Sizes(**sizes))
-    SIZES.clear()
+def use_sizes(monkeypatch):
+    """Shrinks what is read at a time, so that small shards take every path."""
+    defaults = {name: size for name, size in vars(_sizes).items() if name.isupper()}
+
+    def use(**sizes):
+        for name, size in (defaults | {n.upper(): size for n, size in sizes.items()}).items():
+            monkeypatch.setattr(_sizes, name, size)
+
+    return use
 
 
 @pytest.fixture(params=[False, True], ids=["cached", "streaming"])

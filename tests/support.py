@@ -59,12 +59,8 @@ def npy_bytes(array):
     return out.getvalue()
 
 
-SIZES = {}
-"""What the `use_sizes` fixture passes to each load."""
-
-
 def ours(data_files, **options):
-    return webdataset_builder.load(data_files, **{"split": "train", **SIZES, **options})
+    return webdataset_builder.load(data_files, **{"split": "train", **options})
 
 
 def stock(data_files, **options):

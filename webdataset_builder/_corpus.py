@@ -13,14 +13,14 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from ._errors import NotShardsError, public_url
+from ._files.patterns import files_in, find_files, folder_of
+from ._index.shard import Shard
 from ._options import Options
-from ._reader.opening import open_splits
 from ._reader.reader import Reader
-from ._shards.shard import Shard
 from ._storage.access import Access
 from ._storage.names import is_shard, is_sidecar
-from ._storage.patterns import files_in, find_files, folder_of
 from ._storage.storage import path_of
+from ._survey.opening import open_splits
 
 _HUB_ID = re.compile(r"(hf://datasets/)?((\w[\w.-]*)/[\w.-]+)(?:@([\w.-]+))?(?(1)/?)")
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from decimal import Decimal
 from numbers import Integral
-from typing import Any, Literal, NamedTuple, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
 
 KeyRule = Literal["first_dot", "last_dot", "directory"]
 Remainder = Literal["pad", "drop", "keep"]
@@ -21,25 +21,6 @@ class DefaultCount(int):
 
 
 DEFAULT_INFER_SAMPLES = DefaultCount(1000)
-
-
-class Sizes(NamedTuple):
-    """The bytes that the reader handles at a time. They never change a row, or the order."""
-
-    first_part: int = 256 << 10
-    """A shard's first part is small, so that its first row comes soon."""
-    part: int = 12 << 20
-    smallest_part: int = 2 << 20
-    """Workers and lanes divide `part` among them, down to this."""
-    largest_part: int = 32 << 20
-    """Well under the 2 GB that an Arrow column can hold. A larger sample makes a part by itself."""
-    bundled_shard: int = 256 << 10
-    """Shards up to this size are read several at once."""
-    bundle: int = 64
-    """The most shards, not bytes, that are read at once."""
-    step: int = 32 << 20
-    """A shuffle window is filled, and handed out, in steps of about this size."""
-    resharded_span: int = 32 << 20
 
 
 @dataclass(eq=False)
@@ -97,8 +78,6 @@ class Options:
     """Side data that adds columns by key: a file for each shard, or one table for all."""
     join_on: str | None = None
     """The side's column with a sample's key or a member's name. `__key__`, or else `key`."""
-    _sizes: Sizes = field(default=Sizes(), kw_only=True, repr=False)
-    """Private: tests pass small ones, so that small shards take every path."""
 
     def validate(self) -> None:
         for name, choices in CHOICES.items():

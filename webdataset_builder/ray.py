@@ -14,16 +14,16 @@ from ray.data.block import BlockMetadata
 from ._columns.types import STRING, Schema
 from ._corpus import open_corpus
 from ._errors import public_url
+from ._index.shard import Shard
 from ._options import Options
-from ._order.plan import Span
-from ._reader.inference import storage_of, whole
+from ._order.epoch import Span
+from ._reader.counts import split_spans
 from ._reader.part import runs_of
 from ._reader.reader import Reader
 from ._reader.report import Report
-from ._reader.survey import survey
-from ._shards.shard import Shard
 from ._storage.access import Access
-from ._stream.counts import split_spans
+from ._survey.inference import storage_of, whole
+from ._survey.survey import survey
 from ._tar.keys import KEY, URL
 
 __all__ = ["read_webdataset"]

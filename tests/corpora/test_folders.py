@@ -12,8 +12,8 @@ from tests.servers import serve, serve_hub
 from tests.support import image_bytes, keys, ours, text_members, write_tar
 from webdataset_builder import SchemaError
 from webdataset_builder._corpus import open_corpus
+from webdataset_builder._files.patterns import expand
 from webdataset_builder._storage.access import Access
-from webdataset_builder._storage.patterns import expand
 
 
 def keys_by_split(splits):

@@ -15,7 +15,7 @@ from tests.corpora.layouts import cut
 from tests.servers import Fault, serve, serve_hub
 from tests.support import image_bytes, keys, ours, tar_bytes, text_members, write_tar
 from webdataset_builder import ShardError
-from webdataset_builder._shards.finding import shards_among
+from webdataset_builder._files.finding import shards_among
 from webdataset_builder._storage.access import Access
 from webdataset_builder._storage.storage import Storage
 from webdataset_builder._storage.volumes import volumes_of

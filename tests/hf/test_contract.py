@@ -17,8 +17,9 @@ from datasets.distributed import split_dataset_by_node
 
 import webdataset_builder
 from tests.support import image_bytes, keys, npy_bytes, sound_bytes, write_tar
-from webdataset_builder._hf import cached, host
-from webdataset_builder._hf.seam import SUPPORTED_DATASETS
+from webdataset_builder._hf import cached
+from webdataset_builder._hf.install import SUPPORTED_DATASETS
+from webdataset_builder._hf.seam import host
 
 BUILDER = datasets.ArrowBasedBuilder
 

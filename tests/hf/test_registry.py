@@ -12,7 +12,7 @@ import pytest
 import webdataset_builder
 from tests.support import image_bytes, keys, ours, text_members, write_tar
 from webdataset_builder import WebDataset
-from webdataset_builder._hf import host
+from webdataset_builder._hf.seam import host
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import pytest
 from datasets.distributed import split_dataset_by_node
 
 from tests.order.shards import numbers, stream, write_shards
-from webdataset_builder._hf.states import inlet_states
+from webdataset_builder._hf.chain.states import inlet_states
 
 
 def is_kept(number):

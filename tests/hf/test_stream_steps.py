@@ -15,7 +15,7 @@ from datasets.distributed import split_dataset_by_node
 import webdataset_builder
 from tests.hf.compare import assert_same, described
 from tests.support import image_bytes, keys, npy_bytes, ours, stock, text_members, write_tar
-from webdataset_builder._hf import features
+from webdataset_builder._hf.features import features
 
 COUNT = 12
 MIXED = [7, "007", 0.1234567890123456, [1, "x"], {"k": 2**70}, None]

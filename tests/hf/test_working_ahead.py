@@ -5,7 +5,7 @@ import pytest
 
 from tests.support import image_bytes, keys, ours, sound_bytes, text_members, write_tar
 from webdataset_builder import SampleError
-from webdataset_builder._hf import tables
+from webdataset_builder._hf.chain import tables
 
 
 @pytest.mark.parametrize("format", [None, "arrow", "numpy"])

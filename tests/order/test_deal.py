@@ -12,17 +12,16 @@ import pytest
 from tests.order.shards import spoiling, write_counts, write_indexes, write_shards
 from tests.servers import serve
 from webdataset_builder._columns.types import INT, STRING
-from webdataset_builder._options import Options, Sizes
-from webdataset_builder._reader.opening import open_splits
+from webdataset_builder._options import Options
 from webdataset_builder._storage.access import Access
 from webdataset_builder._stream.saved_states import SavedWorker
 from webdataset_builder._stream.stream import Stream
-
-SMALL = Sizes(first_part=4096, part=30_000, smallest_part=30_000, step=300)
+from webdataset_builder._survey.opening import open_splits
 
 
 @pytest.fixture(autouse=True)
-def own_cache(tmp_path, monkeypatch):
+def own_cache(tmp_path, monkeypatch, small_parts, use_sizes):
+    use_sizes(first_part=4096, part=30_000, smallest_part=30_000, step=300)
     monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "cache"))
 
 
@@ -30,7 +29,7 @@ def workers_of(paths, ranks, workers, states=(), epoch=0, **options):
     """The streams of each rank's workers, cut as `datasets` cuts them."""
     saved = [[SavedWorker(epoch, [state]) for state in of_rank] for of_rank in states]
     for rank in range(ranks):
-        given = Options(rank=rank, world_size=ranks, num_threads=1, _sizes=SMALL, **options)
+        given = Options(rank=rank, world_size=ranks, num_threads=1, **options)
         reader, splits = open_splits({"train": paths}, given, Access())
         stream = Stream.of(reader, splits["train"], {"cls": INT, "txt": STRING}, saved)
         if epoch and stream.listed:

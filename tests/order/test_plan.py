@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from webdataset_builder._order.plan import Division, Order, sample_count
+from webdataset_builder._order.epoch import Division, Order, sample_count
 from webdataset_builder._order.random import permutation
 from webdataset_builder._order.stretches import stretch
 from webdataset_builder._order.windows import MOST_LANES, Windows

@@ -9,12 +9,12 @@ import pytest
 
 from tests.support import keys, ours, tar_bytes, text_members, write_tar
 from webdataset_builder import WebDatasetError
+from webdataset_builder._index.references import Reference
 from webdataset_builder._options import Options
-from webdataset_builder._reader.inference import infer_schema, whole
-from webdataset_builder._reader.opening import open_splits
 from webdataset_builder._reader.report import Report
-from webdataset_builder._shards.references import Reference
 from webdataset_builder._storage.access import Access
+from webdataset_builder._survey.inference import infer_schema, whole
+from webdataset_builder._survey.opening import open_splits
 
 WHOLE = tar_bytes(text_members(2, start=500))
 LINK = tarfile.TarInfo("b.txt")

@@ -12,7 +12,7 @@ import pytest
 from tests.index_support import write_index
 from tests.support import keys, ours, write_tar
 from webdataset_builder import SampleError
-from webdataset_builder._shards.scan import scan_plain
+from webdataset_builder._index.scan import scan_plain
 from webdataset_builder._storage.local import LocalFile
 from webdataset_builder._tar.index_formats import write_dali_index
 from webdataset_builder._tar.samples import group

@@ -14,7 +14,7 @@ from tests.index_support import indexed_tar, link, values, write_index
 from tests.servers import is_shard, serve, serve_hub
 from tests.support import image_bytes, keys, ours, text_members, write_tar
 from webdataset_builder import ShardError
-from webdataset_builder._shards import indexes
+from webdataset_builder._index import indexes
 
 COUNTS = [3, 4, 5]
 

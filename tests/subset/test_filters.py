@@ -24,7 +24,7 @@ from tests.support import image_bytes, keys, ours, tar_bytes, write_tar
 from webdataset_builder import SampleError, SchemaError, ShardError
 from webdataset_builder._cli.main import main
 from webdataset_builder._columns.lookup import Lookup
-from webdataset_builder._filters.filter import Filter
+from webdataset_builder._subset.filter import Filter
 
 GOOD = [("json.score", ">", 0.65)]
 

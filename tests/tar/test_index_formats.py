@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from tests.index_support import entries_of, index_text
 from tests.support import text_members, write_tar
 from webdataset_builder import ShardError
-from webdataset_builder._shards.scan import scan_plain
+from webdataset_builder._index.scan import scan_plain
+from webdataset_builder._index.sidecars import read_count_file
 from webdataset_builder._storage.local import LocalFile
-from webdataset_builder._tar.count_files import read_count_file
 from webdataset_builder._tar.index_formats import (
     read_dali_index,
     read_kept_index,

@@ -11,8 +11,8 @@ from typing import Any
 
 from .._corpus import Corpus
 from .._errors import public_url
-from .._shards.shard import Shard
-from .._storage.patterns import expand, folder_of, is_literal
+from .._files.patterns import expand, folder_of, is_literal
+from .._index.shard import Shard
 from .._storage.storage import Storage
 from .._storage.volumes import volumes_of
 from .arguments import given_options

@@ -9,10 +9,10 @@ import numpy as np
 
 from .._columns.types import Schema
 from .._errors import WebDatasetError
+from .._index.index import Index
+from .._index.shard import Shard
 from .._progress import progress
 from .._reader.reader import Reader
-from .._shards.index import Index
-from .._shards.shard import Shard
 from .._storage.local import LocalPieces
 from .._storage.source import Range, Source
 from .._storage.storage import threads_for

@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 
 from .._corpus import Corpus, Home, home_of, warn_of_strays
 from .._errors import NotShardsError, WebDatasetError
+from .._files.patterns import files_in, find_files
+from .._index.shard import Shard
 from .._options import Options
-from .._reader.opening import open_reader
 from .._reader.reader import Reader
-from .._reader.survey import survey
-from .._shards.shard import Shard
 from .._storage.names import may_describe
-from .._storage.patterns import files_in, find_files
 from .._storage.storage import path_of
 from .._storage.volumes import volumes_of
+from .._survey.opening import open_reader
+from .._survey.survey import survey
 from .._writer.card import card_text
 from .._writer.draft import Draft, drafted
 from .._writer.folder import check_split_names

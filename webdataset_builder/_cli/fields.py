@@ -9,10 +9,10 @@ from typing import Any
 import pyarrow as pa
 
 from .._columns.types import BYTES, STRING, Array, Media, Schema, Type, describe
-from .._reader.inference import whole
+from .._index.shard import Shard
 from .._reader.reader import Reader
 from .._reader.report import Report
-from .._shards.shard import Shard
+from .._survey.inference import whole
 from .._tar.keys import KEY
 from .census import Census
 from .terminal import counted, size_text, table

@@ -5,9 +5,9 @@ from collections import Counter
 from pathlib import Path
 
 from .._errors import MissingShardError, ShardError, WebDatasetError, public_url
+from .._index.sidecars import sidecar_name
 from .._progress import progress
 from .._reader.reader import Reader
-from .._shards.sidecars import sidecar_name
 from .._storage.atomic import write_atomically
 from .._storage.storage import path_of
 from .._storage.volumes import blame_shard

@@ -3,8 +3,8 @@
 from argparse import Namespace
 
 from .._corpus import Corpus, open_corpus
-from .._reader.survey import survey
 from .._storage.access import Access
+from .._survey.survey import survey
 from .arguments import given_options
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from .._columns.types import Schema
 from .._corpus import Corpus
 from .._errors import public_url
-from .._reader.survey import survey
+from .._survey.survey import survey
 from .call import call_lines, patterns_for
 from .census import Census, combined, take_census
 from .fields import field_facts, field_lines, find_examples

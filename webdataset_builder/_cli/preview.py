@@ -15,12 +15,12 @@ import PIL.ImageFont
 import PIL.ImageOps
 
 from .._columns.types import INT, LABEL, STRING, Media, Schema
+from .._index.shard import Shard
 from .._media.image import open_image
-from .._reader.inference import whole
 from .._reader.reader import Reader
 from .._reader.report import Report
-from .._shards.shard import Shard
 from .._storage.atomic import write_atomically
+from .._survey.inference import whole
 from .._tar.keys import KEY
 from .terminal import printable
 

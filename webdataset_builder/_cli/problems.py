@@ -8,13 +8,13 @@ from typing import Any
 from .._columns.table import Conversion
 from .._columns.types import Schema, join_schemas
 from .._errors import WebDatasetError
-from .._order.plan import Span
-from .._reader.grouping import GroupingCheck
-from .._reader.inference import fields_text, has_drifted
+from .._index.shard import Shard
+from .._order.epoch import Span
 from .._reader.part import Part
 from .._reader.reader import Reader
 from .._reader.report import Report
-from .._shards.shard import Shard
+from .._survey.grouping import GroupingCheck
+from .._survey.inference import fields_text, has_drifted
 from .arguments import in_flags
 
 

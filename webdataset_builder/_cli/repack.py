@@ -14,15 +14,15 @@ import numpy as np
 
 from .._columns.table import Conversion
 from .._errors import CutCompressionError, SchemaError, ShardError, WebDatasetError
+from .._index.scan import can_hop_through, scan_plain
+from .._index.shard import Shard
 from .._progress import progress
-from .._reader.grouping import GroupingCheck
 from .._reader.part import Part
 from .._reader.reader import Reader
-from .._shards.scan import can_hop_through, scan_plain
-from .._shards.shard import Shard
-from .._shards.tar_stream import TarStream
 from .._storage.local import LocalFile
+from .._storage.tar_stream import TarStream
 from .._storage.volumes import blame_shard, volumes_of
+from .._survey.grouping import GroupingCheck
 from .._tar.members import BLOCK
 from .._tar.packing import Contents
 from .._tar.samples import Samples

@@ -10,11 +10,11 @@ from .._columns.table import Conversion
 from .._columns.types import Media, Schema
 from .._corpus import Corpus
 from .._errors import CountFileWarning, SampleError, SchemaError, WebDatasetError
+from .._index.shard import Shard
+from .._index.sidecars import stated_total
 from .._progress import progress
-from .._reader.grouping import GroupingCheck
 from .._reader.part import Part
-from .._shards.shard import Shard
-from .._shards.sidecars import stated_total
+from .._survey.grouping import GroupingCheck
 from .._tar.members import names_text
 from .._threads import ordered_map, thread_count
 from .inputs import open_input, with_names_settled

@@ -13,11 +13,9 @@ import pyarrow as pa
 
 from .._columns.types import MEDIA_STORAGE
 from .._errors import WebDatasetError
-from .._shards.references import embedded
+from .._index.references import embedded
 from .._tar.keys import KEY, URL
-from . import host
-from .decoding import decode_all, decode_in_order, name_sample, name_sample_in, pace_for
-from .features import (
+from .features.features import (
     Image,
     Json,
     Origin,
@@ -30,8 +28,8 @@ from .features import (
     origin_of,
     recast,
 )
-from .patches import Stock, Wrappers
-from .resizing import (
+from .rows.decoding import decode_all, decode_in_order, name_sample, name_sample_in, pace_for
+from .rows.resizing import (
     decode_list,
     is_list_of_images,
     resizes,
@@ -39,8 +37,10 @@ from .resizing import (
     unresized,
     with_resizing,
 )
-from .tensors import FAST_FORMATS, Tensors
-from .values import change_media, holds_media, json_as_text
+from .rows.tensors import FAST_FORMATS, Tensors
+from .rows.values import change_media, holds_media, json_as_text
+from .seam import host
+from .seam.patches import Stock, Wrappers
 
 # A saved dataset of ours describes its version so, followed by the JSON list of the columns that
 # were loaded with on_error="skip". Saved features are stock's, and have no room for a mark.

@@ -16,7 +16,7 @@ from .._storage.access import protocol_of
 from .._storage.download import download
 from .._storage.storage import Storage, path_of
 from .._storage.volumes import volumes_of
-from . import host
+from .seam import host
 
 PARALLEL_DOWNLOADS = 8
 

@@ -12,9 +12,9 @@ from fsspec.utils import glob_translate
 
 from .._options import Options
 from .._storage.access import Access
-from . import host
 from .config import FORMAT_OPTIONS
 from .registry import registered
+from .seam import host
 from .webdataset import WebDataset
 
 # `datasets` does not check a card before it uses it, so a malformed one raises any of these.

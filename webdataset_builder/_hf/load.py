@@ -12,15 +12,15 @@ from urllib.parse import unquote
 import datasets
 
 from .._errors import public_url
+from .._files.patterns import expand, folder_of, is_literal
 from .._storage.access import protocol_of
 from .._storage.hub_blobs import HubBlobs
-from .._storage.patterns import expand, folder_of, is_literal
 from .._storage.retries import retried
 from .._storage.storage import Storage
 from .._threads import PARALLEL_REQUESTS, ordered_map
-from . import host
 from .config import access_with
 from .registry import registered
+from .seam import host
 
 
 def load(data_files: Any, **kwargs: Any) -> Any:

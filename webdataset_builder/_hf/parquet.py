@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from .._errors import public_url
-from .._shards.finding import shards_among
-from .._shards.shard import Shard
+from .._files.finding import shards_among
+from .._index.shard import Shard
 from .._tar.keys import URL
 from .webdataset import WebDataset
 

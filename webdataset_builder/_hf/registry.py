@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from .._storage.names import SHORT_SUFFIXES
-from . import files, host, seam, webdataset
-from .patches import Patches
+from . import install as seam
+from . import webdataset
+from .seam import files, host
+from .seam.patches import Patches
 
 _lock = threading.Lock()
 _routes = Patches()

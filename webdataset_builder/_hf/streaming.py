@@ -11,16 +11,18 @@ from typing import Any
 import datasets
 import numpy as np
 
-from . import cached, host, second_split
-from .features import adopt, as_export, origin_of
-from .inlet import adopted, inlets_of
-from .lengths import row_count
-from .patches import Stock, Wrappers
-from .resizing import resizes
-from .run import Run
-from .states import Progress, State
-from .steps import Filter, Fold, Rename, aligned
-from .values import holds_media
+from . import cached
+from .chain import second_split
+from .chain.inlet import adopted, inlets_of
+from .chain.lengths import row_count
+from .chain.run import Run
+from .chain.states import Progress, State
+from .chain.steps import Filter, Fold, Rename, aligned
+from .features.features import adopt, as_export, origin_of
+from .rows.resizing import resizes
+from .rows.values import holds_media
+from .seam import host
+from .seam.patches import Stock, Wrappers
 
 
 class IterableDataset(datasets.IterableDataset):

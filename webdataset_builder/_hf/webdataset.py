@@ -15,20 +15,22 @@ from .._columns.codecs import TORCH
 from .._columns.selection import Selection
 from .._columns.types import Schema, join_schemas
 from .._errors import WebDatasetError, public_url
+from .._files.finding import shards_among
+from .._files.sides import side_stamps, sides_of_splits
+from .._index import references
+from .._index.shard import Shard
+from .._index.sidecars import shards_of_splits, with_sides
 from .._options import OPTION_NAMES, Options
-from .._reader.inference import Widening, has_drifted
+from .._reader.counts import known_count
 from .._reader.reader import Reader, prepared
-from .._reader.survey import survey
-from .._shards import references
-from .._shards.finding import shards_among
-from .._shards.shard import Shard
-from .._shards.sidecars import shards_of_splits, with_sides
-from .._shards.sides import side_stamps, sides_of_splits
 from .._storage.storage import Storage, path_of
-from .._stream.counts import known_count
 from .._stream.stream import Stream
-from . import host, seam
+from .._survey.inference import Widening, has_drifted
+from .._survey.survey import survey
+from . import install as seam
 from .cached import require_embedding
+from .chain.inlet import ShardsIterable
+from .chain.resume import saved_workers
 from .config import (
     CACHE_OPTIONS,
     FORMAT_OPTIONS,
@@ -38,11 +40,8 @@ from .config import (
     options_of,
 )
 from .downloads import local_copies
-from .features import Origin, adopt
-from .inlet import ShardsIterable
-from .resizing import resizing_columns, with_resizing
-from .resume import saved_workers
-from .schemas import (
+from .features.features import Origin, adopt
+from .features.schemas import (
     conformed,
     declared_schema,
     features_of,
@@ -50,7 +49,9 @@ from .schemas import (
     with_array_marks,
     without_empty_objects,
 )
-from .values import as_torch
+from .rows.resizing import resizing_columns, with_resizing
+from .rows.values import as_torch
+from .seam import host
 
 CACHE_FORMAT = "webdataset-builder-1"
 

@@ -12,18 +12,18 @@ import PIL.Image
 import pyarrow as pa
 
 from .._columns.types import JSON, MEDIA_STORAGE, Type
+from .._index.references import SCHEME, Reference
 from .._media.files import image_file
 from .._options import Options, parse_size
-from .._shards.references import SCHEME, Reference
 from .._threads import PARALLEL_REQUESTS, ordered_map
 from .._writer.card import card_text, split_infos
 from .._writer.draft import drafted
 from .._writer.folder import Split, Written, write_splits
 from .._writer.values import ReadFile
 from . import streaming
-from .features import Image, map_leaves, recast
-from .schemas import declared_schema, features_of
-from .values import Row, as_dicts, one_array, python_values
+from .features.features import Image, map_leaves, recast
+from .features.schemas import declared_schema, features_of
+from .rows.values import Row, as_dicts, one_array, python_values
 
 DATASETS = datasets.Dataset | datasets.IterableDataset
 # A cached table is mapped, and only about this much of it becomes Python values at a time.

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from .._tar.buffers import Ints
-from .plan import Span, sample_count, stretches_of
+from .epoch import Span, sample_count, stretches_of
 from .random import permutation
 from .stretches import Stretches, cut, joined, length, places_of, singles
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from .._columns.table import Conversion
 from .._errors import WebDatasetError
-from .._shards.shard import Position
+from .._index.shard import Position
 from .._tar.buffers import Ints
 from .part import Part
 from .report import Report

@@ -9,10 +9,11 @@ from itertools import takewhile
 
 import numpy as np
 
+from .. import _sizes
 from .._columns.chunk import Chunk
 from .._errors import WebDatasetError
+from .._index.shard import Position, stamp_of
 from .._options import Options
-from .._shards.shard import Position, stamp_of
 from .._storage.source import Source
 from .._tar.buffers import Ints
 from .._tar.members import BLOCK
@@ -59,7 +60,7 @@ def read_bundle(candidates: Iterable[Source], options: Options) -> Bundle | None
 
     def is_tiny(source: Source) -> bool:
         size = (source.stat().size or 0) if source.seeks_freely else 0
-        return 0 < size <= options._sizes.bundled_shard and not size % BLOCK
+        return 0 < size <= _sizes.BUNDLED_SHARD and not size % BLOCK
 
     try:
         sources = list(takewhile(is_tiny, candidates))

@@ -9,9 +9,9 @@ import numpy as np
 
 from .._columns.chunk import Chunk
 from .._columns.selection import Selection
-from .._shards.index import Index, stale
-from .._shards.index_checks import IndexMismatch, check_listed, grouped, headers_in, with_names
-from .._shards.shard import Position
+from .._index.checks import IndexMismatch, check_listed, grouped, headers_in, with_names
+from .._index.index import Index, stale
+from .._index.shard import Position
 from .._storage.source import Source, concatenated
 from .._storage.spool import Spool
 from .._tar.buffers import Bytes

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .. import _sizes
 from .._columns.chunk import Chunk
 from .._columns.selection import Selection
 from .._errors import OR_SKIP, SampleError, ShardError, WebDatasetError
@@ -27,7 +28,7 @@ class _Content(NamedTuple):
 
 
 def bounded_parts(part: Part, selection: Selection) -> Iterator[Part]:
-    samples, largest = part.chunk.samples, selection.options._sizes.largest_part
+    samples, largest = part.chunk.samples, _sizes.LARGEST_PART
     needed = selection.needs_bytes(samples)
     compressed = np.array(list(map(selection.is_compressed, samples.fields)))[samples.field]
     compressed &= needed & (samples.members.kind == FILE) & (samples.members.size > 0)
@@ -58,7 +59,7 @@ def _inflated(
         inflated = _inflated_members(members, selection)
         contents += [inflated.pop(row, _Content(len(stored[row]), [stored[row]])) for row in rows]
         size += sum(content.size for content in contents[-len(rows) :])
-        if size > selection.options._sizes.largest_part or sample == len(part) - 1:
+        if size > _sizes.LARGEST_PART or sample == len(part) - 1:
             cut = part.cut(start, sample + 1)
             yield replace(cut, chunk=_joined(cut.chunk.samples, contents))
             start, size = sample + 1, 0
@@ -71,7 +72,7 @@ def _inflated_members(
     limit = min(MEMBERS_PER_SAMPLE * selection.size_limit, LARGEST_MEMBER)
     contents, size = {}, 0
     for row, (data, field) in members.items():
-        room = selection.options._sizes.largest_part - size
+        room = _sizes.LARGEST_PART - size
         contents[row] = _measured(data, field, selection.size_limit, room)
         size += contents[row].size
         if size > limit:

@@ -14,8 +14,8 @@ from .._columns.selection import Selection
 from .._columns.side import Side
 from .._columns.types import JSON, NULL, is_media
 from .._errors import OR_SKIP, SchemaError
-from .._filters.filter import Filter
-from .._shards.verdicts import Verdict
+from .._index.verdicts import Verdict
+from .._subset.filter import Filter
 from .._tar.buffers import Ints, Mask
 from .._tar.keys import KEY
 from .._tar.members import names_text

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
-from .._shards.indexes import Indexes
-from .._shards.shard import Shard
+from .._index.indexes import Indexes
+from .._index.shard import Shard
 from .._storage.source import Pieces, Source
 from .._storage.storage import CurrentSources, Storage
 

@@ -10,7 +10,7 @@ import numpy as np
 from .._columns.chunk import Chunk
 from .._columns.side import Side
 from .._errors import WebDatasetError
-from .._shards.shard import Position, stamp_of
+from .._index.shard import Position, stamp_of
 from .._storage.source import Source
 from .._tar.buffers import Ints
 from .._tar.samples import Samples

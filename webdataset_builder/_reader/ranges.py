@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._columns.selection import Selection
-from .._shards.index import Index
+from .._index.index import Index
 from .._storage.source import Source
 from .._tar.buffers import Ints
 from .._tar.members import BLOCK

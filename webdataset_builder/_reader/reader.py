@@ -9,24 +9,25 @@ from typing import Any
 
 import pyarrow as pa
 
+from .. import _sizes
 from .._columns.paths import starts_of
 from .._columns.selection import Selection
 from .._columns.side import Side
 from .._columns.table import Conversion, convert
 from .._columns.types import Schema, join_schemas
 from .._errors import public_url
-from .._filters.filter import Filter
+from .._files.sides import side_stamp, with_tables_prepared
+from .._index.index import Index
+from .._index.indexes import Indexes
+from .._index.references import references_to
+from .._index.shard import Position, Shard
 from .._options import Options
-from .._order.plan import Span
-from .._shards.index import Index
-from .._shards.indexes import Indexes
-from .._shards.references import references_to
-from .._shards.shard import Position, Shard
-from .._shards.sides import side_stamp, with_tables_prepared
+from .._order.epoch import Span
 from .._storage.access import Access
 from .._storage.cache_folder import CacheFolder
 from .._storage.source import Source
 from .._storage.storage import CurrentSources, Storage
+from .._subset.filter import Filter
 from .._tar.keys import KEY
 from .._tar.samples import Samples
 from .._threads import PARALLEL_REQUESTS, ordered_map, thread_count
@@ -256,7 +257,7 @@ class Reader:
 
         def is_done_at_once(part: Part) -> bool:
             # Fetching the next part first would hold finished rows back while the network stalls.
-            is_small = len(part.chunk.data) < self.options._sizes.part // 16
+            is_small = len(part.chunk.data) < _sizes.PART // 16
             return is_small or not part.source.seeks_freely
 
         with closing(parts):
@@ -282,15 +283,14 @@ class Reader:
         return max(1, min(MOST_THREADS, thread_count(self.options.num_threads) // self.peers))
 
     def _grid(self, source: Source) -> Grid:
-        sizes = self.options._sizes
-        size = sizes.part
+        size = _sizes.PART
         if not source.seeks_freely:
             # A downloaded part is held three times: as read-ahead, as bytes and as a table.
             size = 0 if self.stops_early else size // 2
-        size = max(sizes.smallest_part, size // self.peers)
+        size = max(_sizes.SMALLEST_PART, size // self.peers)
         if self.options.media == "reference" or (self.options.filters and source.seeks_freely):
             size *= 4  # Most of its bytes are never read.
-        return Grid(sizes.first_part, size)
+        return Grid(_sizes.FIRST_PART, size)
 
     def _bundle(
         self,
@@ -300,7 +300,7 @@ class Reader:
         sources: CurrentSources,
     ) -> Bundle | None:
         """Bundles start at fixed spans, so that a resumed pass forms the same ones."""
-        most = self.options._sizes.bundle
+        most = _sizes.BUNDLE
         if start.span % most or start.sample is not None:
             return None
         if self.drops_samples or self.options.join or self.options.media == "reference":

@@ -7,8 +7,8 @@ import numpy as np
 from .._columns.chunk import Chunk
 from .._columns.selection import Selection
 from .._errors import DamagedShardError, damaged
-from .._shards.tar_stream import TarBuffer, TarStream
 from .._storage.source import Source
+from .._storage.tar_stream import TarBuffer, TarStream
 from .._tar.buffers import Ints
 from .._tar.links import is_link
 from .._tar.members import NO_MEMBERS, Members

@@ -9,13 +9,13 @@ from functools import partial
 from .._columns.selection import Selection
 from .._columns.side import Side
 from .._errors import DamagedShardError, ShardError, naming
-from .._order.plan import Span
-from .._shards.copies import plain_copy
-from .._shards.index import Index
-from .._shards.indexes import Indexes
-from .._shards.shard import Position, Shard, bears_stamp, changed_since_saved
-from .._shards.tar_stream import TarStream
+from .._index.copies import plain_copy
+from .._index.index import Index
+from .._index.indexes import Indexes
+from .._index.shard import Position, Shard, bears_stamp, changed_since_saved
+from .._order.epoch import Span
 from .._storage.source import Source
+from .._storage.tar_stream import TarStream
 from .._storage.volumes import blame_shard
 from .indexed import IndexedReader
 from .inflate import bounded_parts

@@ -17,11 +17,11 @@ from .._columns.selection import Selection
 from .._columns.side import Side, key_column
 from .._columns.types import Schema, type_of
 from .._errors import ShardError, naming, public_url
+from .._files.sides import SideData, SideFile
 from .._options import Options
-from .._shards.sides import SideData, SideFile
-from .._shards.tar_stream import TarStream
 from .._storage.source import RangeFile, Source
 from .._storage.storage import Storage
+from .._storage.tar_stream import TarStream
 from .._tar.buffers import gather
 from .._tar.header import checked_size
 from .._tar.keys import KEY, URL

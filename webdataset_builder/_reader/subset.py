@@ -19,10 +19,10 @@ from .._columns.chunk import Chunk
 from .._columns.selection import Selection
 from .._columns.side import STATUS, Side
 from .._errors import DamagedShardError, naming
-from .._shards.copies import plain_copy
-from .._shards.index import Index
-from .._shards.indexes import Indexes
-from .._shards.verdicts import Verdict, keep_verdict, read_verdict
+from .._index.copies import plain_copy
+from .._index.index import Index
+from .._index.indexes import Indexes
+from .._index.verdicts import Verdict, keep_verdict, read_verdict
 from .._storage.atomic import turn_at
 from .._storage.source import Source
 from .._tar.samples import Samples

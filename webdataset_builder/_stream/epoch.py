@@ -5,20 +5,21 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import partial
 
+from .. import _sizes
 from .._columns.types import Schema
 from .._errors import WebDatasetError, logger, naming, public_url
-from .._order.plan import FEWEST_WHOLE_SHARDS, Span
+from .._index.copies import plain_copy
+from .._index.scan import is_compressed
+from .._index.shard import Position, Shard
+from .._order.epoch import FEWEST_WHOLE_SHARDS, Span
 from .._reader.batch import Batch
 from .._reader.reader import Reader
 from .._reader.report import Report
-from .._shards.copies import plain_copy
-from .._shards.scan import is_compressed
-from .._shards.shard import Position, Shard
 from .._storage.storage import CurrentSources
 from .._threads import one_ahead
-from .checkpoint import Checkpoint
 from .share import Share
 from .shuffle import shuffled_batches
+from .state.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class Epoch:
         ) -> Generator[Batch[Position], None, None]:
             return reader.batches(self.shards, spans, self.schema, report, at)
 
-        batches = shuffled_batches(share.windows, start, open_lane, reader.options._sizes.step)
+        batches = shuffled_batches(share.windows, start, open_lane, _sizes.STEP)
         # Leaving a loop waits for the thread, which must therefore never wait for the network.
         is_free = all(reader.storage.free_size(self.shards[s.shard].url) for s in share.spans[:1])
         return one_ahead(batches) if is_free and self.reader.threads > 1 else batches

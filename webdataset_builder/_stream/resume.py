@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._index.shard import Shard, bears_stamp, changed_since_saved
 from .._options import Options
-from .._order.plan import Division, Order, Span
+from .._order.epoch import Division, Order, Span
 from .._order.stretches import Stretches, joined, length, portion, stretch
-from .._shards.shard import Shard, bears_stamp, changed_since_saved
 from .._storage.storage import Storage
-from .checkpoint import Checkpoint, Dealt, checkpoint_in, packed
 from .share import Share, order_of
+from .state.checkpoint import Checkpoint, Dealt, checkpoint_in, packed
 
 
 class Worker(NamedTuple):

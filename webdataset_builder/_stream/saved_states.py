@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._order.plan import Division, Span
-from .checkpoint import check_version
-from .identity import Identity, division_digest, require_equal
+from .._order.epoch import Division, Span
 from .resume import Worker
+from .state.checkpoint import check_version
+from .state.identity import Identity, division_digest, require_equal
 
 State = Mapping[str, Any]
 Cuts = tuple[tuple[int, int], ...]

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate
 
+from .._index.shard import Position
 from .._options import Options
-from .._order.plan import Division, Order, Span, sample_count, stretches_of
+from .._order.epoch import Division, Order, Span, sample_count, stretches_of
 from .._order.stretches import NOTHING, Stretches, below, cut, joined, length, lengths, stretch
 from .._order.windows import Windows
-from .._shards.shard import Position
 from .._tar.buffers import Ints
-from .checkpoint import Checkpoint, Dealt, unpacked
+from .state.checkpoint import Checkpoint, Dealt, unpacked
 
 
 def order_of(counts: Ints, options: Options, epoch: int) -> Order:

@@ -9,12 +9,12 @@ import numpy as np
 import pyarrow as pa
 
 from .._columns.take import take_each
-from .._order.plan import Span, sample_count
+from .._index.shard import Position
+from .._order.epoch import Span, sample_count
 from .._order.windows import Windows
 from .._reader.batch import Batch
-from .._shards.shard import Position
 from .._tar.buffers import Ints
-from .checkpoint import Checkpoint
+from .state.checkpoint import Checkpoint
 
 MOST_STEPS = 64
 # A row of this size is most of the table that it came in, so a copy of it would free little.

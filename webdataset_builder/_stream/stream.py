@@ -8,19 +8,20 @@ from typing import Any
 
 import numpy as np
 
+from .. import _sizes
 from .._columns.types import Schema
-from .._order.plan import FEWEST_WHOLE_SHARDS, Division, Span
+from .._index.shard import Position, Shard
+from .._order.epoch import FEWEST_WHOLE_SHARDS, Division, Span
 from .._reader.batch import Batch
-from .._reader.inference import whole
+from .._reader.counts import counted, split_spans
 from .._reader.reader import Reader
-from .._shards.shard import Position, Shard
-from .checkpoint import STATE_VERSION, Checkpoint, checkpoint_in
-from .counts import counted, split_spans
+from .._survey.inference import whole
 from .epoch import Epoch
-from .identity import Identity, division_digest, plain, require_equal
 from .resume import EarlierRun
 from .saved_states import SavedWorker, cuts_text, own_workers
 from .share import Share, order_of
+from .state.checkpoint import STATE_VERSION, Checkpoint, checkpoint_in
+from .state.identity import Identity, division_digest, plain, require_equal
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,7 @@ class Stream:
         )
 
     def resharded(self) -> "Stream":
-        size = self.reader.options._sizes.resharded_span
+        size = _sizes.RESHARDED_SPAN
         shards, sized = split_spans(self.reader, self.shards, self.listed, size)
         return replace(self, shards=shards, listed=[span for span, _ in sized])
 

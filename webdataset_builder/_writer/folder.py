@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from .._columns.column import Column
 from .._columns.types import Schema
+from .column import Column
 from .draft import Draft
 from .rows import BATCH_SIZE, RowWriter
 from .shards import write_counts, write_shards

@@ -12,7 +12,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .._columns.column import Column
 from .._columns.encodings import AS_JSON, ENCODINGS
 from .._columns.types import NULL, Schema
 from .._errors import SampleError, SchemaError, WebDatasetError
@@ -22,6 +21,7 @@ from .._tar.keys import KEY, URL, field_fault, key_fault
 from .._tar.members import Members
 from .._tar.packing import Contents
 from .._tar.samples import MAX_FIELDS, Samples
+from .column import Column
 from .shards import size_in_tar
 from .spill import Spill
 from .values import OVERHEAD, Intake, ReadFile

@@ -16,10 +16,10 @@ import PIL.Image
 import pyarrow as pa
 
 from .._columns.codecs import DEEPEST_VALUE
-from .._columns.column import media_kind
 from .._columns.types import JSON, NULL, Array, Declared, Media, MediaFile, Spelled, Type
+from .._index.references import SCHEME
 from .._media.files import SIGNATURES, image_file, sound_file, suffix_of
-from .._shards.references import SCHEME
+from .column import media_kind
 
 ReadFile = Callable[[str], bytes]
 

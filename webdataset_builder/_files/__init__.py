@@ -1,0 +1,1 @@
+"""Patterns to the shards of each split, and what lies beside them."""

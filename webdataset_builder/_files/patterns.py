@@ -1,0 +1,130 @@
+"""Patterns to the URLs of files: lists, braces, globs and folders."""
+
+import glob
+import os
+import re
+from collections.abc import Iterable
+from itertools import chain
+
+from braceexpand import braceexpand
+
+from .._errors import MissingShardError, public_url
+from .._storage.access import Access, protocol_of
+from .._storage.names import ARCHIVE, is_shard
+from .._storage.storage import is_local
+from .._storage.volumes import counters
+
+MOST_NAMES = 1_000_000
+
+# In a chain of fsspec, these name a file inside the one that follows the `::`.
+_WRAPPERS = ("zip", "tar", "gzip", "bz2", "xz", "zstd", "lz4", "libarchive", "dir")
+_ENDS_A_PATTERN = re.compile(rf"{ARCHIVE}[^/]*$", re.IGNORECASE)
+_NUMBERS = r"\{(-?\d{1,99})\.\.(-?\d{1,99})(?:\.\.-?(\d{1,99}))?\}"
+_LETTERS = re.compile(r"\{([a-z]{2,3})\.\.([a-z]{2,3})\}")
+
+
+def expand(pattern: str | os.PathLike[str]) -> list[str]:
+    """Lists joined by `::`, and braces, as webdataset writes them. Globs are left as they are."""
+    pattern = os.fspath(pattern)
+    if pattern.startswith("pipe:"):
+        raise ValueError(
+            "A 'pipe:' address is a shell command, and none is ever run. Write the URL that it "
+            "fetches instead, such as 'https://host/{000..009}.tar' or 's3://bucket/*.tar'."
+        )
+    if not re.search("{|::", pattern) or os.path.exists(pattern):
+        return [pattern]
+    listed = [_LETTERS.sub(_as_list, each) for each in _listed(pattern)]
+    if (count := sum(map(_count, listed))) > MOST_NAMES:
+        raise ValueError(
+            f"{public_url(pattern)!r} stands for {count:,} names, and the limit is "
+            f"{MOST_NAMES:,}. Check its ranges, or write a glob such as '*.tar'."
+        )
+    return [name for each in listed for name in braceexpand(each, escape=False)]
+
+
+def _listed(pattern: str) -> list[str]:
+    first, *hops = pattern.split("::")
+    listed = [first]
+    for hop in hops:
+        last = listed[-1].rpartition("::")[2]
+        if _ENDS_A_PATTERN.search(public_url(last)) and protocol_of(last) not in _WRAPPERS:
+            listed.append(hop)
+        else:
+            listed[-1] += f"::{hop}"
+    return listed
+
+
+def _as_list(letters: re.Match[str]) -> str:
+    """`split` counts "aa", "ab" and so on, while `braceexpand` knows only single letters."""
+    names = counters(letters[1], letters[2])
+    return names[0] if len(names) == 1 else f"{{{','.join(names)}}}"
+
+
+def _count(pattern: str) -> int:
+    """The names that braces stand for, without making them."""
+    # For each open brace, the names of its finished alternatives and of its present one.
+    levels = [[0, 1]]
+    for token in re.finditer(rf"{_NUMBERS}|\{{[a-zA-Z]\.\.[a-zA-Z]\}}|[{{,}}]", pattern):
+        text = token[0]
+        if token[1]:
+            levels[-1][1] *= abs(int(token[2]) - int(token[1])) // (int(token[3] or 1) or 1) + 1
+        elif len(text) > 1:
+            levels[-1][1] *= abs(ord(text[-2]) - ord(text[1])) + 1
+        elif text == "{":
+            levels.append([0, 1])
+        elif len(levels) > 1 and text == ",":
+            levels[-1] = [sum(levels[-1]), 1]
+        elif len(levels) > 1:
+            inner = sum(levels.pop())
+            levels[-1][1] *= inner
+    return levels[0][1]
+
+
+def is_literal(url: str) -> bool:
+    """In an HTTP address, `?` opens the query and brackets enclose a host."""
+    if protocol_of(url) in ("http", "https"):
+        return "*" not in public_url(url)
+    return not glob.has_magic(url)
+
+
+def folder_of(pattern: str) -> str | None:
+    """The folder that a pattern names, if it names one. A remote folder ends in a slash."""
+    if is_local(pattern):
+        return _absolute(pattern) if os.path.isdir(_absolute(pattern)) else None
+    return pattern.rstrip("/") if pattern.endswith("/") else None
+
+
+def files_in(folder: str, access: Access) -> list[str]:
+    """As `datasets` does, this passes over hidden files, and folders such as `__MACOSX`."""
+    files = _matches(f"{glob.escape(folder) if is_local(folder) else folder}/**", access)
+    return [url for url in files if not re.search(r"/\.|/__[^/]*/", url[len(folder) :])]
+
+
+def find_files(patterns: Iterable[str | os.PathLike[str]], access: Access) -> list[str]:
+    """For the front ends that have no `datasets` to resolve patterns. Folders give their shards."""
+    urls = []
+    for pattern in chain.from_iterable(map(expand, patterns)):
+        if (folder := folder_of(pattern)) is None:
+            matches, cause = _matches(pattern, access), "no such file was found"
+        else:
+            matches, cause = list(filter(is_shard, files_in(folder, access))), "it holds no shard"
+        if not matches:
+            raise MissingShardError(cause, "Check the path or pattern").in_shard(pattern)
+        urls += matches
+    return urls
+
+
+def _matches(pattern: str, access: Access) -> list[str]:
+    if is_local(pattern):
+        if os.path.isfile(pattern := _absolute(pattern)):
+            return [pattern]
+        return sorted(filter(os.path.isfile, glob.glob(pattern, recursive=True)))
+    if is_literal(pattern):
+        return [pattern]
+    fs, path = access.file_system(pattern)
+    found = fs.glob(path, detail=True)
+    return sorted(fs.unstrip_protocol(name) for name in found if found[name]["type"] == "file")
+
+
+def _absolute(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path.removeprefix("file://")))

@@ -1,1 +1,0 @@
-"""The `filters` option: values in, a verdict on each sample out. No I/O."""

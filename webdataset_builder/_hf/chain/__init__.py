@@ -1,0 +1,1 @@
+"""A stream's chain of steps, run on tables with a state after every row."""

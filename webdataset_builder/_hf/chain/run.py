@@ -1,0 +1,168 @@
+"""Runs a chain that reads our shards, with our code in place of each node that we know.
+
+The chain itself stays the host's, so that `datasets` can go on shuffling and sharding it.
+"""
+
+import copy
+from collections.abc import Callable, Generator, Iterator
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+
+from ..rows.resizing import resized_rows, resizes
+from ..rows.values import Row
+from . import tables
+from .formatter import Formatter, keep_uint8
+from .inlet import ShardsIterable, inlets_of, nodes_below
+from .interleave import interleaved
+from .states import Pages, Progress, Read, State, check_layout, copied, deferred
+from .steps import Link, Step, kind_of
+
+_KNOWN: dict[str, Callable[[Any, State, Read], Pages]] = {
+    "BufferShuffledExamplesIterable": tables.shuffled,
+    "FormattedExamplesIterable": tables.formatted,
+    "HorizontallyConcatenatedMultiSourcesExamplesIterable": tables.side_by_side,
+    "RebatchedArrowExamplesIterable": tables.rebatched,
+    "RepeatExamplesIterable": tables.repeated,
+    "SelectColumnsIterable": tables.selected,
+    "SkipExamplesIterable": tables.skipped,
+    "StepExamplesIterable": tables.strided,
+    "TakeExamplesIterable": tables.taken,
+    "VerticallyConcatenatedMultiSourcesExamplesIterable": tables.concatenated,
+}
+
+
+class Run(Link):
+    """Stands wherever the host's code reads from a chain of ours."""
+
+    _state_dict: Progress
+
+    @property
+    def is_typed(self) -> Any:
+        return self.ex_iterable.is_typed
+
+    @property
+    def features(self) -> Any:
+        return self.ex_iterable.features
+
+    @property
+    def iter_arrow(self) -> Any:
+        formatter = _formatter(self.ex_iterable)
+        has_tables = self.ex_iterable.iter_arrow and (not formatter or formatter.gives_tables)
+        return self._iter_arrow if has_tables else None
+
+    def _init_state_dict(self) -> Progress:
+        self._state_dict = Progress(partial(_start, self.ex_iterable))
+        return self._state_dict
+
+    def load_state_dict(self, state_dict: State | None) -> Progress:
+        self._init_state_dict().update(copied(state_dict or {}))
+        return self._state_dict
+
+    def state_dict(self) -> Any:
+        """The host's interleaving takes a state at every row, and hardly one is ever saved."""
+        return deferred(self._state_dict)
+
+    def _iter_arrow(self) -> Iterator[tuple[int, pa.Table]]:
+        progress = self._state_dict
+        for page in _read(self.ex_iterable, progress.read()):
+            progress.follow(page)
+            yield 0, page.table
+
+    def __iter__(self) -> Iterator[tuple[Any, Row]]:
+        progress, formatter = self._checked_progress(), _formatter(self.ex_iterable)
+        if formatter and formatter.reads_tables:
+            yield from formatter.rows(progress)
+            return
+        node = _hosted(self.ex_iterable)
+        node.load_state_dict(progress.read())
+        progress.now, progress.is_hosted = partial(_live_state, node), True
+        if formatter:
+            yield from formatter.cast_rows(iter(node.ex_iterable))
+        elif kind_of(node) in ("MappedExamplesIterable", "FilteredExamplesIterable"):
+            keep_uint8(node)
+            yield from resized_rows(node, node.features) if resizes(node.features) else node
+        else:
+            yield from node
+
+    def tensor_batches(self, size: int, drops: bool) -> Generator[Row, None, None] | None:
+        """None where the host is to gather our rows into batches."""
+        formatter = _formatter(self.ex_iterable)
+        if formatter and formatter.converts_columns:
+            return formatter.tensor_batches(self._checked_progress())
+        if formatter and formatter.needs_gathering:
+            return formatter.gathered((row for _, row in self), size, drops)
+        return None
+
+    def _checked_progress(self) -> Progress:
+        check_layout(self._state_dict.read(), _start(self.ex_iterable))
+        return self._state_dict
+
+
+def _read(node: Any, saved: State | None) -> Pages:
+    start = _start(node)
+    state = saved or start
+    check_layout(state, start)
+    if isinstance(node, ShardsIterable):
+        return node.pages(state)
+    if (formatter := _formatter(node)) and formatter.reads_tables:
+        return formatter.tables(state)
+    if _is_interleaving_rows(node):
+        return interleaved(node, state, _read, start["previous_states"])
+    function = tables.stepped if isinstance(node, Step) else _KNOWN.get(kind_of(node))
+    if function and all(below.iter_arrow for below in nodes_below(node)):
+        return function(node, state, _read)
+    return _read_by_host(node, state)
+
+
+def _read_by_host(node: Any, state: State) -> Pages:
+    node = _hosted(node)
+    node.load_state_dict(state)
+    for _, table in node.iter_arrow():
+        if len(table):
+            yield tables.whole(table, node.state_dict())
+
+
+def _start(node: Any) -> State:
+    if isinstance(node, Run):
+        return _start(node.ex_iterable)
+    if (formatter := _formatter(node)) and formatter.reads_tables:
+        return formatter.start(_start(formatter.below))
+    node = _hosted(node)
+    node._init_state_dict()
+    start: State = copied(_live_state(node))
+    return start
+
+
+def _live_state(node: Any) -> State:
+    """The host writes None for an interleaved dataset at its start, which could not be checked."""
+    state: State = node._state_dict
+    if hasattr(node, "stopping_strategy"):
+        pairs = zip(state["previous_states"], node.ex_iterables, strict=True)
+        return state | {"previous_states": [saved or _start(below) for saved, below in pairs]}
+    return state
+
+
+def _hosted(node: Any) -> Any:
+    """A copy of a node for the host's code to run, which reads our chains through a `Run`."""
+    hosted = copy.copy(node)
+    hosted._state_dict = None
+    below = [Run(n) if any(inlets_of(n)) else _hosted(n) for n in nodes_below(node)]
+    if hasattr(node, "ex_iterables"):
+        hosted.ex_iterables = below
+    elif below:
+        (hosted.ex_iterable,) = below
+    return hosted
+
+
+def _formatter(node: Any) -> Formatter | None:
+    is_ours = kind_of(node) == "FormattedExamplesIterable" and any(inlets_of(node))
+    return Formatter(node, _read) if is_ours else None
+
+
+def _is_interleaving_rows(node: Any) -> bool:
+    return kind_of(node).endswith("CyclingMultiSourcesExamplesIterable") and all(
+        getattr(below, "batch_size", 0) == 1 and kind_of(below).startswith("Rebatched")
+        for below in node.ex_iterables
+    )

@@ -1,0 +1,206 @@
+"""Our nodes in a stream's chain. They leave media encoded, and keep no state of their own.
+
+The steps of `datasets` work on decoded rows. They would decode what is then dropped, and fill a
+later shuffle buffer with pixels.
+"""
+
+import copy
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any, Self
+
+import datasets
+import numpy as np
+import pyarrow as pa
+
+from ..._tar.buffers import Ints
+from ..features.features import leaves, map_leaves, recast
+from ..rows.casts import cast_rows, cast_table, cast_value
+from ..rows.decoding import Tokens
+from ..rows.values import Row, one_array, python_values
+from ..seam import host
+from .inlet import adopted, inlets_of
+
+
+class Link(host.Node):
+    """A node above one other, to which it leaves shuffling and sharding."""
+
+    def __init__(self, ex_iterable: Any) -> None:
+        super().__init__()
+        self.ex_iterable = ex_iterable
+
+    @property
+    def num_shards(self) -> Any:
+        return self.ex_iterable.num_shards
+
+    def shuffle_data_sources(self, *arguments: Any, **keywords: Any) -> Self:
+        return self._over(self.ex_iterable.shuffle_data_sources(*arguments, **keywords))
+
+    def shard_data_sources(self, *arguments: Any, **keywords: Any) -> Self:
+        return self._over(self.ex_iterable.shard_data_sources(*arguments, **keywords))
+
+    def reshard_data_sources(self, *arguments: Any, **keywords: Any) -> Self:
+        return self._over(self.ex_iterable.reshard_data_sources(*arguments, **keywords))
+
+    def _over(self, ex_iterable: Any) -> Self:
+        link = copy.copy(self)
+        link.ex_iterable, link._state_dict = ex_iterable, None
+        return link
+
+
+class Step(Link):
+    """Works on each table by itself, or on each row where the chain below has no tables."""
+
+    def apply(self, table: pa.Table) -> tuple[pa.Table, Ints | None]:
+        """The new table, and which rows of the old one it has. None stands for all."""
+        raise NotImplementedError
+
+    @property
+    def iter_arrow(self) -> Any:
+        return self.ex_iterable.iter_arrow and self._iter_arrow
+
+    def _iter_arrow(self) -> Iterator[tuple[Any, pa.Table]]:
+        return ((key, self.apply(table)[0]) for key, table in self.ex_iterable.iter_arrow())
+
+    def _init_state_dict(self) -> Any:
+        self._state_dict = self.ex_iterable._init_state_dict()
+        return self._state_dict
+
+
+class Rename(Step):
+    """Keeps the columns in `names`, under their new names."""
+
+    def __init__(self, ex_iterable: Any, names: dict[str, str]) -> None:
+        super().__init__(ex_iterable)
+        self._names = names
+
+    def __iter__(self) -> Iterator[tuple[Any, Row]]:
+        for key, row in self.ex_iterable:
+            yield key, {new: row.get(old) for old, new in self._names.items()}
+
+    def apply(self, table: pa.Table) -> tuple[pa.Table, None]:
+        kept = [name for name in self._names if name in table.column_names]
+        return table.select(kept).rename_columns([self._names[name] for name in kept]), None
+
+
+class Filter(Step):
+    """Keeps the rows for whose values in the columns of `inputs` the function is true."""
+
+    def __init__(
+        self, ex_iterable: Any, function: Callable[..., Any], inputs: datasets.Features
+    ) -> None:
+        super().__init__(ex_iterable)
+        self._function, self._inputs, self._schema = function, inputs, inputs.arrow_schema
+
+    def __iter__(self) -> Iterator[tuple[Any, Row]]:
+        for key, row in self.ex_iterable:
+            if self._function(*(cast_value(row.get(n), f) for n, f in self._inputs.items())):
+                yield key, row
+
+    def apply(self, table: pa.Table) -> tuple[pa.Table, Ints]:
+        given = cast_table(table, self._inputs, self._schema)
+        columns = [python_values(one_array(given[n]), f) for n, f in self._inputs.items()]
+        mask = np.fromiter(map(bool, map(self._function, *columns)), bool, len(table))
+        return table.filter(mask), np.flatnonzero(mask)
+
+
+class Fold(Step):
+    """Makes each table one row of lists. The host's `batch` would take the tags off its media."""
+
+    def __init__(self, ex_iterable: Any, features: datasets.Features) -> None:
+        super().__init__(ex_iterable)
+        self._features, self._schema = features, features.arrow_schema
+
+    def apply(self, table: pa.Table) -> tuple[pa.Table, Ints]:
+        table = cast_table(table, self._features, self._schema)
+        offsets = pa.array([0, len(table)], pa.int32())
+        columns = [pa.ListArray.from_arrays(offsets, one_array(c)) for c in table.columns]
+        return pa.table(columns, table.column_names), np.array([len(table) - 1])
+
+
+class Align(Step):
+    """Brings one dataset of a join to the features of the join.
+
+    `datasets` does so only at the end of the chain, and judges all rows by the first dataset's.
+    """
+
+    def __init__(
+        self, ex_iterable: Any, join: Any, features: datasets.Features, tokens: Tokens
+    ) -> None:
+        super().__init__(ex_iterable)
+        self._joined, self._tokens = adopted(features, ex_iterable), tokens
+        self._pads = not kind_of(join).startswith("Horizontally")
+        # `datasets` asks a join's first node for its features, and a shuffle may put any first.
+        self._is_typed, self._typed_by = join.is_typed, join.features
+        # If the first dataset's rows are decoded, `datasets` decodes none of the join's.
+        self._decodes = join.is_typed and not all(node.is_typed for node in join.ex_iterables)
+        # A worker's share of a join may lose the one dataset without tables. The host would then
+        # interleave whole tables in place of rows, and pass over our decoding.
+        self._needs_rows = not join.iter_arrow and (self._decodes or "Cycling" in kind_of(join))
+
+    @property
+    def iter_arrow(self) -> Any:
+        return None if self._needs_rows else super().iter_arrow
+
+    @property
+    def is_typed(self) -> Any:
+        return self._is_typed
+
+    @property
+    def features(self) -> Any:
+        return self._typed_by
+
+    def __iter__(self) -> Iterator[tuple[Any, Row]]:
+        rows: Iterator[tuple[Any, Row]] = iter(self.ex_iterable)
+        if self.ex_iterable.is_typed:
+            blank = dict.fromkeys(self._joined if self._decodes and self._pads else ())
+            return ((key, blank | row) for key, row in rows)
+        if not any(inlets_of(self)):
+            rows = self._with_json_parsed(rows)
+        if not self._decodes:
+            return rows
+        return cast_rows(rows, self._joined, self._tokens, self._pads, _cast_unless_pixels)
+
+    def _with_json_parsed(self, rows: Iterator[tuple[Any, Row]]) -> Iterator[tuple[Any, Row]]:
+        """Another builder's rows may hold JSON as text, which stock's feature tells from a str."""
+        stock = {
+            name: map_leaves(feature, lambda f: datasets.Json() if _is_json(f) else None)
+            for name, feature in self._joined.items()
+            if any(map(_is_json, leaves(feature)))
+        }
+        for key, row in rows:
+            yield key, row | {n: cast_value(row[n], f) for n, f in stock.items() if n in row}
+
+    def apply(self, table: pa.Table) -> tuple[pa.Table, None]:
+        present = set(table.column_names)
+        schema = pa.schema(field for field in self._schema if self._pads or field.name in present)
+        return cast_table(table, self._joined, schema), None
+
+    @cached_property
+    def _schema(self) -> pa.Schema:
+        return self._joined.arrow_schema
+
+
+def aligned(chain: Any, features: datasets.Features, tokens: Tokens) -> Any:
+    """A chain that ends in a join, with an `Align` above each of its datasets."""
+
+    def align(node: Any) -> Any:
+        if kind_of(node) == "RebatchedArrowExamplesIterable":  # A join looks for these.
+            return recast(node, type(node), ex_iterable=align(node.ex_iterable))
+        return node if isinstance(node, Align) else Align(node, chain, features, tokens)
+
+    return recast(chain, type(chain), ex_iterables=list(map(align, chain.ex_iterables)))
+
+
+def kind_of(node: Any) -> str:
+    return type(node).__name__
+
+
+def _cast_unless_pixels(value: Any, feature: Any, tokens: Tokens) -> Any:
+    """A formatted `map` leaves images as tensors, whose order of axes no feature states."""
+    is_pixels = isinstance(feature, datasets.Image) and hasattr(value, "shape")
+    return value if is_pixels else cast_value(value, feature, tokens)
+
+
+def _is_json(feature: Any) -> bool:
+    return isinstance(feature, datasets.Json) and feature.decode

@@ -1,0 +1,272 @@
+"""What the nodes of `datasets` do to tables, redone so that a state is known after every row.
+
+The host's nodes keep their state by whole tables. Each function here gives the rows of one kind of
+node, and states in its layout. It reads the nodes below through `read`.
+"""
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import chain, count, islice, zip_longest
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ..._columns.take import take_each
+from ..rows.casts import cast_table
+from ..rows.values import untagged
+from .states import Page, Pages, Read, State
+
+SHUFFLED_AT_ONCE = 8 << 20
+
+Nest = Callable[[State, int], State]
+"""A node's state, from that of the node below and a number of rows."""
+
+
+def stepped(node: Any, state: State, read: Read) -> Pages:
+    """For our own `Step`s."""
+    for page in read(node.ex_iterable, state):
+        table, rows = node.apply(page.table)
+        if len(table):
+            yield Page(table, page.after if rows is None else partial(_after_kept, page, rows))
+
+
+def selected(node: Any, state: State, read: Read) -> Pages:
+    for table, after in read(node.ex_iterable, state):
+        yield Page(table.select(node.column_names), after)
+
+
+def formatted(node: Any, state: State, read: Read) -> Pages:
+    """This node stands wherever tables go to a user."""
+    for table, after in cast(read(node.ex_iterable, state), node.features):
+        yield Page(untagged(table), after)
+
+
+def cast(pages: Pages, features: Any) -> Pages:
+    schema = features and features.arrow_schema
+    for table, after in pages:
+        yield Page(cast_table(table, features, schema) if features else table, after)
+
+
+def skipped(node: Any, state: State, read: Read) -> Pages:
+    def rows(done: int, length: int) -> range:
+        return range(node.n - done, length)
+
+    return _counted(node, state, read, "skipped", rows, partial(min, node.n))
+
+
+def taken(node: Any, state: State, read: Read) -> Pages:
+    def rows(done: int, length: int) -> range:
+        return range(min(length, node.n - done))
+
+    if state["taken"] < node.n:
+        for page in _counted(node, state, read, "taken", rows, partial(min, node.n)):
+            yield page
+            if end_of(page)["taken"] == node.n:
+                return
+
+
+def strided(node: Any, state: State, read: Read) -> Pages:
+    def rows(done: int, length: int) -> range:
+        return range((node.offset - done) % node.step, length, node.step)
+
+    return _counted(node, state, read, "stepped", rows, lambda done: done % node.step)
+
+
+def _counted(
+    node: Any,
+    state: State,
+    read: Read,
+    counter: str,
+    rows_of: Callable[[int, int], range],
+    bounded: Callable[[int], int],
+) -> Pages:
+    """For a node that picks rows by their number. `counter` is where its state counts them."""
+
+    def nest(done: int, below: State, rows: int) -> State:
+        return {**state, "examples_iterable": below, counter: bounded(done + rows)}
+
+    done = state[counter]
+    for page in read(node.ex_iterable, state["examples_iterable"]):
+        if rows := rows_of(done, len(page.table)):
+            table = page.table[rows.start : rows.stop : rows.step]
+            yield Page(table, partial(_after_kept, _nested(page, partial(nest, done)), rows))
+        done = bounded(done + len(page.table))
+
+
+def _after_kept(page: Page, kept: Sequence[int], rows: int) -> State | None:
+    return page.after(int(kept[rows - 1]) + 1) or (end_of(page) if rows == len(kept) else None)
+
+
+def concatenated(node: Any, state: State, read: Read) -> Pages:
+    def nest(states: list[State], number: int, below: State, _: int) -> State:
+        states = [*states[:number], below, *states[number + 1 :]]
+        return {**state, "ex_iterable_idx": number, "ex_iterables": states}
+
+    states = state["ex_iterables"]
+    for number in range(state["ex_iterable_idx"], len(states)):
+        page = None
+        for below in read(node.ex_iterables[number], states[number]):
+            yield (page := _nested(below, partial(nest, states, number)))
+        states = end_of(page)["ex_iterables"] if page else states
+
+
+def side_by_side(node: Any, state: State, read: Read) -> Pages:
+    """The datasets come in pages of one size. Those that end first are padded with nulls."""
+
+    def after(pages: tuple[Page | None, ...], ends: list[State], rows: int) -> State:
+        pairs = zip(pages, ends, strict=True)
+        states = [b.after(min(rows, len(b.table))) if b else end for b, end in pairs]
+        return {**state, "ex_iterables": states}
+
+    ends = state["ex_iterables"]
+    for pages in zip_longest(*map(read, node.ex_iterables, ends)):
+        tables = [page.table for page in pages if page]
+        length = max(map(len, tables))
+        columns = {
+            name: pa.chunked_array([*column.chunks, pa.nulls(length - len(table), column.type)])
+            for table in tables
+            for name, column in zip(table.column_names, table.columns, strict=True)
+        }
+        yield Page(pa.table(columns), partial(after, pages, ends))
+        ends = after(pages, ends, length)["ex_iterables"]
+
+
+def repeated(node: Any, state: State, read: Read) -> Pages:
+    def nest(number: int, below: State, _: int) -> State:
+        return {**state, "repeat_index": number, "examples_iterable": below}
+
+    start = state["examples_iterable"]
+    first = state["repeat_index"]
+    for number in count(first) if node.num_times is None else range(first, node.num_times):
+        page = None
+        for page in read(node.ex_iterable, start):
+            yield _nested(page, partial(nest, number))
+        if page is None and start is None:
+            return
+        start = None
+
+
+def shuffled(node: Any, state: State, read: Read) -> Pages:
+    """Whenever the buffer is full, a random half of it leaves. Stock's copies it many times."""
+    generator, size = copy.deepcopy(node.generator), node.buffer_size
+    held: list[pa.Table] = []
+    length = 0
+    for page in chain(read(node.ex_iterable, state), [None]):
+        if page:
+            held.append(page.table)
+            length, state = length + len(page.table), end_of(page)
+        if length >= size or (length and not page):
+            buffer, order = joined(held), generator.permutation(length)
+            length = size // 2 if page else 0
+            step = max(1, len(order) * SHUFFLED_AT_ONCE // (buffer.nbytes + 1))
+            leaving, staying = (
+                [rows[start : start + step] for start in range(0, len(rows), step)]
+                for rows in np.split(order, [len(order) - length])
+            )
+            tables = take_each(buffer, leaving + staying)
+            yield from (whole(table, state) for table in islice(tables, len(leaving)))
+            held = list(tables)
+            del buffer
+
+
+def rebatched(node: Any, state: State, read: Read) -> Pages:
+    return in_sizes(uncut(node, state, read), node)
+
+
+def uncut(node: Any, state: State, read: Read) -> Pages:
+    """The rows and states of a rebatching node, in the tables of the node below it."""
+
+    def nest(below: State, rows: int) -> State:
+        counts = {"num_chunks_since_previous_state": min(rows, 1), "cropped_chunk_length": rows}
+        return {**state, "examples_iterable": below, "previous_state": None, **counts}
+
+    below = state["previous_state"] or state["examples_iterable"]
+    rows = state["cropped_chunk_length"]
+    # The host's node, which the first release used, also counts the whole chunks that it has cut.
+    chunks = state["num_chunks_since_previous_state"] - bool(rows)
+    chunk_size = 1 if _interleaves(node.ex_iterable) else node.batch_size
+    pages = read(node.ex_iterable, below)
+    while chunks and (page := next(pages, None)):
+        lengths = list(map(len, page.table.to_batches(chunk_size)))[:chunks]
+        chunks -= len(lengths)
+        if sum(lengths) < len(page.table):
+            pages, rows = chain([page], pages), rows + sum(lengths)
+        else:
+            below = end_of(page)
+    yield from resumable(pages, below, rows, nest)
+
+
+def _interleaves(node: Any) -> bool:
+    """Whether the host would give each of these rows a table of its own."""
+    while hasattr(node, "ex_iterable") and not hasattr(node, "batch_size"):
+        node = node.ex_iterable
+    return hasattr(node, "stopping_strategy")
+
+
+def resumable(pages: Pages, start: State, skip: int, nest: Nest) -> Pages:
+    """The pages after their first `skip` rows, with a state after every row.
+
+    Where the node below has none, `nest` gets its last one, and the rows handed out since.
+    """
+
+    def after(page: Page, start: State, skip: int, rows: int) -> State:
+        exact = page.after(skip + rows)
+        return nest(exact, 0) if exact else nest(start, skip + rows)
+
+    for page in pages:
+        if skip < len(page.table):
+            yield Page(page.table.slice(skip), partial(after, page, start, skip))
+        start, skip = end_of(page), max(0, skip - len(page.table))
+
+
+def in_sizes(pages: Pages, rebatcher: Any) -> Pages:
+    """The same rows, in pages of the size that a rebatching node asks for."""
+
+    def after(cuts: list[tuple[Page, int, int]], rows: int) -> State | None:
+        for page, start, length in cuts:
+            if rows <= length:
+                return page.after(start + rows)
+            rows -= length
+        raise IndexError(rows)
+
+    def gathered(cuts: list[tuple[Page, int, int]]) -> Page:
+        tables = [page.table.slice(start, length) for page, start, length in cuts]
+        return Page(joined(tables), partial(after, cuts))
+
+    size = max(0, rebatcher.batch_size or 0) or math.inf
+    cuts, room = [], size
+    for page in pages:
+        start = 0
+        while start < len(page.table):
+            length = int(min(room, len(page.table) - start))
+            cuts.append((page, start, length))
+            start, room = start + length, room - length
+            if not room:
+                yield gathered(cuts)
+                cuts, room = [], size
+    if cuts and not (rebatcher.drop_last_batch and size < math.inf):
+        yield gathered(cuts)
+
+
+def joined(tables: list[pa.Table]) -> pa.Table:
+    """Another builder's media have no tags, and a dataset that has ended has no columns."""
+    return tables[0] if len(tables) == 1 else pa.concat_tables(tables, promote_options="default")
+
+
+def whole(table: pa.Table, state: State) -> Page:
+    """A page whose state is known only at its end."""
+    length = len(table)
+    return Page(table, lambda rows: state if rows == length else None)
+
+
+def end_of(page: Page) -> State:
+    state = page.after(len(page.table))
+    assert state is not None
+    return state
+
+
+def _nested(page: Page, nest: Nest) -> Page:
+    return Page(page.table, lambda rows: (below := page.after(rows)) and nest(below, rows))

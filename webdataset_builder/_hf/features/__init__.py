@@ -1,0 +1,1 @@
+"""Our subclasses of the features of `datasets`, and how column types map to them."""

@@ -1,0 +1,250 @@
+"""Between our column types and `datasets.Features`: inferred, declared by a user, or on a card."""
+
+import copy
+from typing import Any
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ..._columns.bulk import label_column
+from ..._columns.codecs import NOT_MEDIA_SUFFIXES
+from ..._columns.encode import MISFITS
+from ..._columns.selection import Selection
+from ..._columns.types import (
+    BOOL,
+    BYTES,
+    FLOAT,
+    INT,
+    JSON,
+    LABEL,
+    MEDIA_STORAGE,
+    NULL,
+    STRING,
+    Array,
+    Declared,
+    Leaf,
+    Media,
+    Parsed,
+    Schema,
+    Type,
+    Undecoded,
+    arrow_type,
+    join_schemas,
+)
+from ..._errors import SchemaError
+from ..._tar.keys import KEY, URL
+from ..seam import host
+from .features import LISTS, MEDIA, Json, Value
+
+
+def features_of(schema: Schema, card: datasets.Features | None = None) -> datasets.Features:
+    """A card's own feature, such as a ClassLabel, is kept where it stores the same values."""
+    features = {}
+    for name, type_ in {**schema, KEY: STRING, URL: STRING}.items():
+        features[name] = _feature(type_)
+        on_card = (card or {}).get(name)
+        is_alike = on_card is not None and host.get_nested_type(on_card) == arrow_type(type_)
+        if is_alike and _array_axes(features[name]) == 0:
+            features[name] = on_card
+    return datasets.Features(features)
+
+
+def declared_schema(features: datasets.Features) -> Schema:
+    return {name: _declared(features[name]) for name in features if name not in (KEY, URL)}
+
+
+def with_array_marks(features: datasets.Features, selection: Selection) -> datasets.Features:
+    """Marks the declared lists that hold arrays, so that a stream hands them out as such."""
+    marked = copy.deepcopy(features)
+    for name in selection.alternatives or ():
+        depth = selection.codec(selection.fields_of(name)[0]).arrays_from
+        if depth is not None:
+            _mark_arrays(marked[name], depth + (name in selection.patterns))
+    return marked
+
+
+def seeded(schema: Schema, card: datasets.Features | None, selection: Selection) -> Schema:
+    """The inferred schema, widened by what a card knows. A card cannot narrow or retype it."""
+    seeds: Schema = {}
+    options = selection.options
+    for name, feature in (card or {}).items():
+        is_selected = selection.alternatives is None or name in selection.alternatives
+        if name in (KEY, URL) or not is_selected or selection.is_derived(name):
+            continue
+        if name not in schema and (options.key_rule, options.case_sensitive) != ("first_dot", True):
+            continue  # The card may name its fields by other rules.
+        field = selection.fields_of(name)[0]
+        codec, on_card = selection.codec(field), _declared(feature)
+        if selection.chosen_codec(field):
+            seeds[name] = codec.type
+        elif selection.may_stay_bytes(field) and on_card == Declared(pa.binary()):
+            seeds[name] = Undecoded()
+        elif codec.type == BYTES and isinstance(on_card, Media):
+            is_media = field.lower().rpartition(".")[2] not in NOT_MEDIA_SUFFIXES
+            seeds[name] = on_card if is_media and on_card.kind in MEDIA else BYTES
+            schema = {**schema, name: seeds[name]}
+        elif codec.type == STRING:
+            seeds[name] = _parsed(on_card) or STRING
+        else:
+            found = schema.get(name, NULL)
+            seeds[name] = (
+                _seed(on_card, found, codec.arrays_from) if codec.type == NULL else codec.type
+            )
+            if seeds[name] == STRING and codec.decode_column is label_column:
+                seeds[name] = LABEL
+    joined = join_schemas(seeds, schema)
+    return joined if selection.alternatives is None else {name: joined[name] for name in schema}
+
+
+def without_empty_objects(schema: Schema) -> Schema:
+    """Parquet has no struct without fields, so `{}` is stored there as JSON."""
+
+    def storable(type_: Type) -> Type:
+        if isinstance(type_, dict):
+            return {key: storable(item) for key, item in type_.items()} or JSON
+        return [storable(type_[0])] if isinstance(type_, list) else type_
+
+    return join_schemas(schema, {name: storable(type_) for name, type_ in schema.items()})
+
+
+def conformed(table: pa.Table, features: datasets.Features, schema: pa.Schema) -> pa.Table:
+    """The reader's table under the features' own schema, whose lists may have fixed lengths."""
+    columns = []
+    for name, feature in features.items():
+        column = table[name]
+        if column.type != schema.field(name).type:
+            try:
+                _check_shape(column, getattr(feature, "shape", ()))
+                column = host.cast_array_to_feature(column, feature)
+            except MISFITS as error:
+                raise SchemaError(
+                    f"a value in the samples from this key on does not fit {name!r}: {error}",
+                    "Give the column a wider type in `features`",
+                    key=table[KEY][0].as_py(),
+                ).in_shard(table[URL][0].as_py()) from None
+        columns.append(column)
+    return pa.Table.from_arrays(columns, schema=schema)
+
+
+def array_ndim(feature: Any) -> int:
+    """The number of axes, if the feature is one array. Otherwise 0."""
+    if isinstance(feature, host.ArrayXD):
+        return len(feature.shape)
+    depth = 0
+    while isinstance(feature, LISTS):
+        feature, depth = feature.feature, depth + 1
+    return depth if getattr(feature, "ndim", 0) == depth else 0
+
+
+def _array_axes(feature: Any) -> int:
+    if isinstance(feature, dict):
+        return sum(map(_array_axes, feature.values()))
+    return (
+        _array_axes(feature.feature) if isinstance(feature, LISTS) else getattr(feature, "ndim", 0)
+    )
+
+
+def _feature(type_: Type) -> Any:
+    if isinstance(type_, dict):
+        return {key: _feature(item) for key, item in type_.items()}
+    if isinstance(type_, list):
+        return datasets.List(_feature(type_[0]))
+    if isinstance(type_, Media):
+        return MEDIA[type_.kind]()
+    if type_ in (NULL, JSON):
+        return Json()
+    element = Array(type_.dtype, 0) if isinstance(type_, Array) else type_
+    plain = datasets.Features.from_arrow_schema(pa.schema({"value": arrow_type(element)}))
+    feature = Value(plain["value"].dtype)
+    feature.ndim = type_.ndim if isinstance(type_, Array) else 0
+    for _ in range(feature.ndim):
+        feature = datasets.List(feature)
+    return feature
+
+
+def _declared(feature: Any) -> Type:
+    if isinstance(feature, dict):
+        return {key: _declared(item) for key, item in feature.items()}
+    if isinstance(feature, LISTS):
+        return [_declared(feature.feature)]
+    if isinstance(feature, host.ArrayXD):
+        type_: Type = Declared(datasets.Value(feature.dtype).pa_type)
+        for _ in feature.shape:
+            type_ = [type_]
+        return type_
+    if isinstance(feature, datasets.Json):
+        return JSON
+    arrow = host.get_nested_type(feature)
+    if arrow == MEDIA_STORAGE:
+        return Media(feature._type.lower())
+    if pa.types.is_struct(arrow):
+        return _declared(dict(datasets.Features.from_arrow_schema(pa.schema(arrow))))
+    return Declared(arrow, tuple(getattr(feature, "names", ())))
+
+
+def _seed(declared: Type, found: Type, arrays_from: int | None) -> Type:
+    """A card does not tell arrays from lists and numbers. What was `found` does, or the codec."""
+    if isinstance(declared, dict):
+        seen = found if isinstance(found, dict) else {}
+        return {k: _seed(item, seen.get(k, NULL), arrays_from) for k, item in declared.items()}
+    element: Type = declared
+    ndim = 0
+    while isinstance(element, list):
+        element, ndim = element[0], ndim + 1
+    is_array = isinstance(found, Array) or (found == NULL and arrays_from == 0)
+    if is_array and isinstance(element, Declared) and _is_number(element.arrow):
+        dtype = np.dtype(element.arrow.to_pandas_dtype())
+        return Array(dtype, ndim) if ndim or found != NULL else NULL
+    if is_array and ndim and _parsed(element):
+        return NULL
+    if isinstance(declared, list):
+        seen_item = found[0] if isinstance(found, list) else NULL
+        return [_seed(declared[0], seen_item, arrays_from and arrays_from - 1)]
+    if found in (NULL, STRING) and (parsed := _parsed(declared)):
+        return parsed
+    if isinstance(declared, Media) and found == NULL:
+        return {"bytes": BYTES, "path": STRING}
+    if not isinstance(declared, Declared):
+        return JSON if declared == JSON else NULL
+    arrow = declared.arrow
+    if pa.types.is_integer(arrow) or pa.types.is_floating(arrow):
+        return INT if pa.types.is_integer(arrow) else FLOAT
+    known: list[Leaf] = [BOOL, STRING, BYTES]
+    return next((leaf for leaf in known if leaf.arrow == arrow), NULL)
+
+
+def _parsed(declared: Type) -> Parsed | None:
+    """No suffix stands for these types, so `datasets` too takes a card's word for them."""
+    tests = pa.types.is_timestamp, pa.types.is_date, pa.types.is_decimal
+    if isinstance(declared, Declared) and any(test(declared.arrow) for test in tests):
+        return Parsed(declared.arrow)
+    return None
+
+
+def _mark_arrays(feature: Any, depth: int) -> None:
+    if isinstance(feature, dict):
+        for item in feature.values():
+            _mark_arrays(item, depth)
+        return
+    ndim = -depth
+    while isinstance(feature, LISTS):
+        feature, ndim = feature.feature, ndim + 1
+    if isinstance(feature, Value) and _is_number(feature.pa_type):
+        feature.ndim = max(0, ndim)
+
+
+def _is_number(arrow: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(arrow) or pa.types.is_floating(arrow) or arrow == pa.bool_())
+
+
+def _check_shape(column: pa.ChunkedArray, shape: tuple[int | None, ...]) -> None:
+    """`datasets` would pour an array of another shape into the declared one."""
+    for length in shape:
+        if (
+            length is not None
+            and pc.any(pc.not_equal(pc.list_value_length(column), length)).as_py()
+        ):
+            raise ValueError(f"its shape is not {shape}")
+        column = pc.list_flatten(column)

@@ -1,0 +1,1 @@
+"""Arrow tables to the rows and tensors that a user sees."""

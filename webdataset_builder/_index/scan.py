@@ -1,0 +1,88 @@
+"""Lists all members of a shard, reading as little of their data as its source allows."""
+
+from collections import deque
+from collections.abc import Callable
+from contextlib import closing
+from typing import NamedTuple
+
+import numpy as np
+
+from .._errors import TransferError
+from .._options import KeyRule
+from .._storage.source import Source
+from .._storage.tar_stream import TarBuffer, TarStream, shard_compression
+from .._tar.buffers import Bytes
+from .._tar.index_formats import Listing
+from .._tar.links import resolve_links
+from .._tar.members import BLOCK, Members
+from .._tar.scanner import Scanner
+
+# One read should hold enough members to repay the array operations on it, and few enough for them
+# to stay in the processor's cache.
+MEMBERS_PER_READ = 8192
+WIDEST_READ = 64 << 20
+# Even in memory, members this far apart are cheaper to hop between than to search for.
+HOP = 512 << 10
+
+
+class Scan(NamedTuple):
+    listing: Listing
+    scanner: Scanner
+
+
+def is_compressed(source: Source) -> bool:
+    return shard_compression(source.read(0, BLOCK).tobytes()) is not None
+
+
+def can_hop_through(source: Source) -> bool:
+    """Whether the shard's headers can be listed without reading the data between them."""
+    return source.seeks_freely and not is_compressed(source)
+
+
+def scan(source: Source, key_rule: KeyRule) -> Scan:
+    if can_hop_through(source):
+        return scan_plain(source)
+    scanner, found, nothing = Scanner(), [], np.empty(0, np.int64)
+    with closing(TarStream(source, source.open(), 0, key_rule)) as stream:
+        buffer = TarBuffer(stream)
+        while not (buffer.has_ended or scanner.damage):
+            buffer.keep(nothing, nothing, scanner.position)
+            buffer.fill(scanner.position + max(scanner.needed, HOP))
+            found.append(scanner.feed(buffer.rest(scanner.position)))
+        if buffer.has_ended:
+            buffer.finish(scanner)
+    if isinstance(scanner.damage, TransferError):
+        raise scanner.damage
+    members = resolve_links(Members.join(found), stream.position)
+    return Scan(Listing(members, compressed=stream.is_compressed), scanner)
+
+
+def scan_plain(source: Source) -> Scan:
+    scanner, size = Scanner(), source.stat().size or 0
+    members = walk(scanner, source.read, size, True, min(HOP, source.seek_cost))
+    return Scan(Listing(resolve_links(members, size)), scanner)
+
+
+def walk(
+    scanner: Scanner, read: Callable[[int, int], Bytes], size: int, is_whole: bool, hop: int = HOP
+) -> Members:
+    """Feeds the scanner up to offset `size`. Members over `hop` bytes apart are read one by one."""
+    narrow, width = max(4 * BLOCK, hop // 32), 16 * hop
+    found: list[Members] = []
+    recent_starts: deque[int] = deque(maxlen=8)
+    while True:
+        start = scanner.position
+        stop = min(size, start + max(width, scanner.needed))
+        data = read(start, stop) if start < stop else np.empty(0, np.uint8)
+        found.append(scanner.feed(data))
+        if scanner.damage or stop == size:
+            break
+        recent_starts.append(start)
+        count = sum(map(len, found[-len(recent_starts) :]))
+        spacing = (scanner.position - recent_starts[0]) // max(1, count)
+        width = min(WIDEST_READ, 16 * width, max(narrow, spacing * MEMBERS_PER_READ))
+        if spacing > hop and len(found[-1]):
+            width = narrow
+    if is_whole:
+        scanner.finish(size, data[scanner.position - start :])
+    return Members.join(found)

@@ -1,0 +1,137 @@
+"""How many samples shards hold, and where a large one can be cut."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
+
+from .._errors import MissingShardError, naming
+from .._index.index import Index
+from .._index.shard import Shard
+from .._index.sidecars import stated_total
+from .._order.epoch import Span
+from .._progress import progress
+from .._storage.replayed import Replayed
+from .._storage.storage import threads_for
+from .._storage.volumes import blame_shard
+from .._tar.samples import Samples
+from .._threads import ordered_map
+from .part import runs_of
+from .reader import Reader
+from .report import Report
+
+PARALLEL_SCANS = 8
+# Reading more indexes than this, only to tell the size of a split, would hold up every load.
+MOST_REMOTE_INDEXES = 256
+MOST_LOCAL_INDEX_BYTES = 64 << 20
+
+
+def known_count(reader: Reader, shards: Sequence[Shard]) -> int | None:
+    """The number of samples, if count files or indexes tell it without a scan."""
+    if reader.judge:
+        return None
+    storage, required = reader.storage, reader.selection.required
+    uncounted = [shard for shard in shards if shard.count is None or required]
+    if not _have_small_indexes(reader, uncounted):
+        return None if required else stated_total(storage, [shard.url for shard in shards])
+
+    def count(shard: Shard) -> int | None:
+        index = reader.indexes.from_sidecar(shard)
+        if index is None and storage.free_size(shard.url) is not None:
+            index = reader.indexes.from_cache(storage.source(shard.url))
+        return len(index.kept(reader.selection)) if index else None
+
+    total = sum(shard.count or 0 for shard in shards if not required)
+    for number in ordered_map(count, uncounted, _threads(reader, shards)):
+        if number is None:
+            return None
+        total += number
+    return total
+
+
+def counted(reader: Reader, shards: Sequence[Shard]) -> list[Shard]:
+    """The shards with their counts. Those that have no index and no count are scanned."""
+
+    def count(number: int) -> tuple[int, Shard]:
+        if (by_side := reader.count_by_side(shards[number])) is not None:
+            return number, replace(shards[number], count=by_side)
+        shard = replace(shards[number], keeps_index=True)
+        index, samples = _kept(reader, shard)
+        if index.damage and not len(samples):  # No span will open this shard, and meet the damage.
+            Report(reader.options).bad_shard(blame_shard(index.damage, shard.url), 0)
+        return number, replace(shard, count=len(samples))
+
+    def needs_index(shard: Shard) -> bool:
+        # An index is trusted over a count file. A count of 0 is checked by a scan, since a wrong
+        # one would hide the whole shard.
+        has_better = shard.sidecar and len(shards) <= MOST_REMOTE_INDEXES
+        return bool(has_better or not shard.count or reader.drops_samples)
+
+    result = list(shards)
+    due = [number for number, shard in enumerate(shards) if needs_index(shard)]
+    # Ranks start at different shards, so those that share a cache share the scanning too.
+    first = len(due) * reader.options.rank // reader.options.world_size
+    counts = ordered_map(count, due[first:] + due[:first], _threads(reader, shards))
+    for number, shard in progress(counts, len(due), "Indexing", delay=1):
+        result[number] = shard
+    return result
+
+
+def split_spans(
+    reader: Reader, shards: Sequence[Shard], spans: Sequence[Span], size: int
+) -> tuple[list[Shard], list[tuple[Span, int | None]]]:
+    """Spans of about `size` bytes, with their sizes. No shard is downloaded in order to cut it."""
+    shards = list(shards)
+
+    def split(span: Span) -> list[tuple[Span, int | None]]:
+        shard = shards[span.shard]
+        free_size = reader.storage.free_size(shard.url)
+        stays_whole = not shard.has_index if free_size is None else free_size <= size
+        if stays_whole:
+            return [(span, free_size)]
+        if reader.judge and (whole := reader.storage.source(shard.url).stat().size or 0) <= size:
+            return [(span, whole or None)]  # The filter runs when the span is read.
+        index, samples = _kept(reader, replace(shard, keeps_index=True))
+        shards[span.shard] = replace(shard, keeps_index=True, count=len(samples))
+        offsets = index.offsets(samples)[span.start : span.stop]
+        if index.listing.compressed or not len(offsets):
+            return [(span, reader.storage.source(shard.url).stat().size)]
+        extent = int(offsets[-1] - offsets[0]) + 1
+        count = -(-extent // size)
+        runs = runs_of((offsets - offsets[0]) * count // extent)
+        return [
+            (Span(span.shard, span.start + a, span.start + b), extent // count) for a, b in runs
+        ]
+
+    splits = list(ordered_map(split, spans, _threads(reader, shards)))
+    return shards, [sized for of_span in splits for sized in of_span]
+
+
+def _have_small_indexes(reader: Reader, shards: Sequence[Shard]) -> bool:
+    storage, requests, size = reader.storage, 0, 0
+    with suppress(MissingShardError):
+        for shard in shards:
+            if not shard.sidecar and storage.free_size(shard.url) is None:
+                return False
+            index = shard.sidecar or str(reader.indexes.kept_path(storage.source(shard.url)))
+            free_size = storage.free_size(index)
+            requests, size = requests + (free_size is None), size + (free_size or 0)
+        return requests <= MOST_REMOTE_INDEXES and size <= MOST_LOCAL_INDEX_BYTES
+    return False
+
+
+def _kept(reader: Reader, shard: Shard) -> tuple[Index, Samples]:
+    """The shard's index, and the samples that count."""
+    source = reader.storage.source(shard.url)
+    with naming(shard.url), ExitStack() as stack:
+        if reader.judge and reader.judge.reads_members and not source.seeks_freely:
+            source = stack.enter_context(closing(Replayed(source)))
+        index = reader.indexes.get(shard, source)
+        assert index
+        if index.damage and reader.options.on_error == "raise":
+            raise index.damage
+        samples = reader.kept(shard, index, source)
+    return index.corrected or index, samples
+
+
+def _threads(reader: Reader, shards: Sequence[Shard]) -> int:
+    return threads_for(shards[0].url, reader.options.num_threads, PARALLEL_SCANS) if shards else 1

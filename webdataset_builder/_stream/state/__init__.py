@@ -1,0 +1,1 @@
+"""What a stream saves, and the checks on a state that is loaded."""

@@ -1,0 +1,175 @@
+"""What a state says about the data it was saved with, and the check that it is still the same."""
+
+import hashlib
+import json
+import re
+import zlib
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+from urllib.parse import unquote
+
+import numpy as np
+
+from ..._errors import ShardError, public_url
+from ..._files.sides import SideFile
+from ..._index.shard import Shard
+from ..._order.epoch import ORDER_VERSION, Span
+from ..._reader.reader import Reader
+
+START_ANEW = "Load the dataset as it was loaded then, or start the epoch anew"
+
+_OPTIONS = ("shuffle", "seed", "key_rule", "case_sensitive", "missing")
+_GROUPS, _PRIME = 16, 2**31 - 1
+
+
+class Identity:
+    """Shards are known by name, size and count, so that they may move to another folder or host."""
+
+    def __init__(self, reader: Reader, shards: Sequence[Shard], are_counted: bool) -> None:
+        options = reader.options
+        columns = options.columns or ()
+        selected = columns.items() if isinstance(columns, Mapping) else columns
+        self._settings = {
+            "order_version": ORDER_VERSION,
+            **{name: plain(getattr(options, name)) for name in _OPTIONS},
+            "columns": _digest([sorted(selected), sorted(reader.selection.required)]),
+        }
+        if options.filters:
+            self._settings["filters"] = options.filters.digest[:16]
+        if options.join:
+            self._settings["join"] = _join_digest(reader, shards)
+        self._urls = [shard.url for shard in shards]
+        self._facts: dict[str, list[Any]] = {
+            "name": list(map(file_name, self._urls)),
+            "size": list(map(reader.storage.free_size, self._urls)),
+            "count": [shard.count if are_counted else None for shard in shards],
+        }
+
+    @cached_property
+    def fields(self) -> dict[str, Any]:
+        sums = {
+            f"{fact}s": None if None in values else " ".join(_sums(values, len(values)))
+            for fact, values in self._facts.items()
+        }
+        return {**self._settings, "shard_count": len(self._urls), **sums}
+
+    def check(self, state: Mapping[str, Any]) -> None:
+        # Settings come first, since with other ones the counts differ too.
+        require_equal(state, {"filters": None, "join": None} | self._settings)
+        if state["version"] == 1:
+            if state["shards"] not in self._digests_of_version_1:
+                cause = "The state was saved with other shards, or in another folder, or one has"
+                raise ShardError(f"{cause} changed since the state was saved", START_ANEW)
+            return
+        for fact in self._facts:
+            saved, own = state[f"{fact}s"], self.fields[f"{fact}s"]
+            if saved and own and (saved != own or state["shard_count"] != len(self._urls)):
+                raise self._difference(fact, saved.split(), state["shard_count"])
+
+    def _difference(self, fact: str, saved: list[str], count: int) -> ShardError:
+        first, last = _suspects(self._facts[fact], saved, count)
+        names = self._facts["name"]
+        first, last = min(first, len(names) - 1), min(last, len(names) - 1)
+        which = "this shard" if first == last else f"some from this shard to {names[last]!r}"
+        if fact != "name":
+            cause = f"the {fact} of {which} has changed since the state was saved"
+        elif count == len(names):
+            cause = f"the state was saved with other shards: another name stood for {which}"
+        else:
+            cause = f"the state was saved with other shards, {count} and not {len(names)}: "
+            cause += f"the lists part at {which}"
+        return ShardError(cause, START_ANEW).in_shard(self._urls[first])
+
+    @cached_property
+    def _digests_of_version_1(self) -> list[str]:
+        """Version 1 digested whole paths and URLs, and also the counts if it was planned."""
+
+        def name(url: str, size: int | None) -> str:
+            if size is not None:
+                return f"{url} {size}"
+            return re.sub(r"@[^/]+", "", url, count=1) if url[:5] == "hf://" else public_url(url)
+
+        names = list(map(name, self._urls, self._facts["size"]))
+        return [_digest(names), _digest(names + self._facts["count"])]
+
+
+def division_digest(listed: Sequence[Span], cuts: Sequence[tuple[int, int]]) -> str:
+    """A planned stream is told by its `cuts`, and any other by its `listed` spans."""
+    return _digest([[span[:3] for span in listed], cuts])
+
+
+def require_equal(state: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
+    for name, value in settings.items():
+        # A setting that came after the state's version was at its default, which is falsy.
+        if (saved := state.get(name)) != value and (saved or value):
+            difference = _DIGESTS.get(name, f"{name}={saved!r}, not {value!r}")
+            raise ValueError(
+                f"The state was saved with {difference}. {_REMEDIES.get(name, START_ANEW)}."
+            )
+
+
+_DIGESTS = {
+    "columns": "other columns",
+    "filters": "other filters",
+    "join": "other side data to join",
+    "division": "another order of shards, or another share of them (workers, nodes or reshard)",
+}
+_REMEDIES = dict.fromkeys(
+    ("rank", "world_size", "remainder", "division"),
+    "Load the dataset as it was loaded then, or pass the states of all ranks as `resume`",
+)
+
+
+def plain(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def file_name(url: str) -> str:
+    """The file's own name, without a signature."""
+    path = url.partition("::")[0]
+    path = path.partition("?")[0] if path.startswith(("http://", "https://")) else path
+    name = path.replace("\\", "/").rpartition("/")[2]
+    return unquote(name) if "%" in name else name
+
+
+def _join_digest(reader: Reader, shards: Sequence[Shard]) -> str:
+    """Side files are known by their names, and by the content of the first, so they may move."""
+    files = [shard.side for shard in shards if isinstance(shard.side, SideFile)]
+    names = [file_name(file.url) for file in files if not file.is_shared]
+    return _digest([names, [reader.side_digest(shard) for shard in shards[:1]]])
+
+
+def _sums(values: Sequence[object], count: int) -> list[str]:
+    """Two checksums for each of a few groups of `count` shards: a plain sum, and one by number.
+
+    If one shard of a group differs, the second sum changes by that shard's number times the change
+    of the first. A state of constant size can so name the shard.
+    """
+    hashes = np.zeros(max(count, len(values)), np.int64)
+    hashes[: len(values)] = [zlib.crc32(ascii(value).encode()) % _PRIME for value in values]
+    weighted = hashes * np.arange(len(hashes)) % _PRIME
+    return [
+        "".join(f"{terms[g.start : g.stop].sum() % _PRIME:08x}" for terms in (hashes, weighted))
+        for g in _groups(count)
+    ]
+
+
+def _suspects(values: Sequence[object], saved: list[str], count: int) -> tuple[int, int]:
+    """The first and the last of the shards among which the first difference lies."""
+    for group, old, new in zip(_groups(count), saved, _sums(values, count), strict=True):
+        if old != new:
+            first, second = (int(old[at : at + 8], 16) - int(new[at : at + 8], 16) for at in (0, 8))
+            found = [number for number in group if (number * first - second) % _PRIME == 0]
+            return (found[0], found[0]) if found else (group[0], group[-1])
+    return count, count
+
+
+def _groups(count: int) -> list[range]:
+    bounds = sorted({count * number // _GROUPS for number in range(_GROUPS + 1)})
+    return [range(first, last) for first, last in pairwise(bounds)]
+
+
+def _digest(values: list[Any]) -> str:
+    return hashlib.sha256(json.dumps(values, default=int).encode()).hexdigest()[:16]

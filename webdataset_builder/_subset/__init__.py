@@ -1,0 +1,1 @@
+"""Filters and joins: which samples count, and their side values."""

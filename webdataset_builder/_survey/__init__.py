@@ -1,0 +1,1 @@
+"""The options and the first samples of a load, to its `Plan`."""
