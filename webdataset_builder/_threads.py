@@ -1,11 +1,20 @@
-"""Threads that run finite tasks only, so that a break, a fork or an exit never waits long."""
+"""Pools of threads, and the one way to stop them.
 
+Leaving a `Pool`, by a break, an error or Ctrl-C, waits for its running tasks. So every task that
+can take long calls `check_stop` as it goes, and sleeps only with `pause`.
+"""
+
+import math
 import os
 import sys
+import threading
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
+from functools import cache
+from pathlib import Path
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -13,21 +22,83 @@ R = TypeVar("R")
 
 MOST_DEFAULT_THREADS = 8
 PARALLEL_REQUESTS = 32
+STOP_INTERVAL = 0.05
+"""The seconds that a task may wait before it calls `check_stop` again."""
+# Where versions 2 and 1 of Linux's control groups state a container's quota and its period.
+QUOTA_FILES = (
+    ["/sys/fs/cgroup/cpu.max"],
+    ["/sys/fs/cgroup/cpu/cpu.cfs_quota_us", "/sys/fs/cgroup/cpu/cpu.cfs_period_us"],
+)
+
+
+class Stopped(BaseException):
+    """Ends a task whose result nobody waits for. No handler of errors may take it for one."""
+
+
+class _Tokens(threading.local):
+    stops: tuple[threading.Event, ...] = ()
+    """One for the pool of this thread, and one for each pool whose task made that pool."""
+
+
+_tokens = _Tokens()
+
+
+class Pool(ThreadPoolExecutor):
+    """Leaving it drops the tasks that have not begun, and stops those that have."""
+
+    def __init__(self, threads: int) -> None:
+        self._stop = threading.Event()
+        stops = *_tokens.stops, self._stop
+        super().__init__(threads, "webdataset_builder", setattr, (_tokens, "stops", stops))
+
+    def __exit__(self, *_: object) -> None:
+        self._stop.set()
+        self.shutdown(cancel_futures=True)
+
+
+def check_stop() -> None:
+    for stop in _tokens.stops:
+        if stop.is_set():
+            raise Stopped
+
+
+def pause(seconds: float) -> None:
+    end = time.monotonic() + seconds
+    while (left := end - time.monotonic()) > 0:
+        check_stop()
+        time.sleep(min(left, STOP_INTERVAL))
 
 
 def thread_count(requested: int | None) -> int:
-    """The threads to compute on. By default, DataLoader workers divide the cores among them."""
+    """The threads to compute on. By default, a machine's ranks and their workers share its cores."""
     if requested:
         return requested
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
+    processes = max(1, int(ranks)) if ranks.isdecimal() else 1
     torch_data = sys.modules.get("torch.utils.data")
-    worker = torch_data.get_worker_info() if torch_data else None
-    return max(1, min(MOST_DEFAULT_THREADS, cores // (worker.num_workers if worker else 1)))
+    if worker := torch_data and torch_data.get_worker_info():
+        processes *= worker.num_workers
+    return max(1, min(MOST_DEFAULT_THREADS, _cores() // processes))
+
+
+def _cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return min(cores, _quota() or cores)
+
+
+@cache
+def _quota() -> int | None:
+    """The cores that a container may keep busy. One without a limit states "max" or -1."""
+    for files in QUOTA_FILES:
+        with suppress(OSError, ValueError):
+            quota, period = map(int, " ".join(Path(file).read_text() for file in files).split())
+            return math.ceil(quota / period) if quota > 0 else None
+    return None
 
 
 def one_ahead(items: Generator[T, None, None]) -> Generator[T, None, None]:
     """The same items, none of which may be None. Each is made while the one before is in use."""
-    with closing(items), ThreadPoolExecutor(1, thread_name_prefix="webdataset_builder") as pool:
+    with closing(items), Pool(1) as pool:
         following = pool.submit(next, items, None)
         while (item := following.result()) is not None:
             following = pool.submit(next, items, None)
@@ -49,11 +120,11 @@ def map_all(function: Callable[[T], R], items: Sequence[T], threads: int) -> lis
         finally:
             deque(numbers, maxlen=0)  # After an error or an interrupt, nothing more is begun.
 
-    with ThreadPoolExecutor(threads, thread_name_prefix="webdataset_builder") as pool:
+    with Pool(threads) as pool:
         helpers = [pool.submit(work) for _ in range(1, min(threads, len(items)))]
         work()
-    for helper in helpers:
-        helper.result()
+        for helper in helpers:
+            helper.result()
     if errors:
         raise errors[min(errors)]
     return [results[number] for number in range(len(items))]
@@ -73,11 +144,10 @@ def ordered_map(
     if threads == 1 and not ahead:
         yield from map(function, items)
         return
-    pool = ThreadPoolExecutor(threads, thread_name_prefix="webdataset_builder")
     pending: deque[Future[R]] = deque()
     remaining = iter(items)
     failure = None
-    try:
+    with Pool(threads) as pool:
         while True:
             try:
                 item = next(remaining)
@@ -96,5 +166,3 @@ def ordered_map(
             yield pending.popleft().result()
         if failure:
             raise failure
-    finally:
-        pool.shutdown(cancel_futures=True)
