@@ -7,7 +7,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
+
+from .._threads import STOP_INTERVAL, check_stop
 
 
 @contextmanager
@@ -25,7 +27,11 @@ def write_atomically(path: Path) -> Iterator[BinaryIO]:
 @contextmanager
 def turn_at(path: Path) -> Iterator[None]:
     """Lets one process at a time make `path`. That only saves work, so it may fail to lock."""
+    lock = FileLock(path.with_suffix(".lock"))
     with ExitStack() as stack:
         with suppress(OSError, NotImplementedError):
-            stack.enter_context(FileLock(path.with_suffix(".lock")))
+            while not lock.is_locked:
+                check_stop()
+                with suppress(Timeout):
+                    stack.enter_context(lock.acquire(STOP_INTERVAL))
         yield

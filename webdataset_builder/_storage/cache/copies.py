@@ -1,0 +1,127 @@
+"""A local copy of bytes that came in one pass, which lives as long as it has users.
+
+A copy with one user is a file without a name. A shared one has a name, and each user holds a shared
+lock on it, which ends with the user's process. Whoever comes or goes deletes the files that nobody
+has locked. Users read through their open file, so a race can only cost the work of another copy.
+"""
+
+import hashlib
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from ..._tar.buffers import Bytes
+from ..._threads import check_stop
+from ..atomic import turn_at
+from ..local import LocalPieces, mapped
+from ..source import READ_AHEAD, OneStat, Range, Source, Stat
+
+if sys.platform != "win32":
+    import fcntl
+
+
+@contextmanager
+def local_copy(
+    url: str,
+    pieces: Callable[[], Iterable[bytes]],
+    folder: Path | None = None,
+    shared_as: Path | None = None,
+) -> Iterator[Source]:
+    """The bytes of `pieces()`, on disk in `folder` or else in the temporary folder.
+
+    Processes of one machine that pass the same `shared_as` make one copy, except on Windows. It is
+    only a name, which must change whenever the bytes do: nothing is written there.
+    """
+    if folder:
+        folder.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        if shared_as and (room := _private_room(folder or Path(tempfile.gettempdir()))):
+            name = hashlib.sha256(os.fsencode(shared_as)).hexdigest()
+            file = stack.enter_context(_shared(room / name, pieces))
+        else:
+            file = stack.enter_context(tempfile.TemporaryFile(dir=folder))
+            write_pieces(file, pieces())
+        yield _OpenFile(url, file)
+
+
+def write_pieces(file: IO[bytes], pieces: Iterable[bytes]) -> None:
+    for piece in pieces:
+        check_stop()
+        file.write(piece)
+    file.flush()
+
+
+def _private_room(folder: Path) -> Path | None:
+    """A folder that no other user can read or plant a file in."""
+    if sys.platform == "win32":
+        return None
+    room = folder / f"webdataset-copies-{os.getuid()}"
+    room.mkdir(0o700, exist_ok=True)
+    status = room.lstat()
+    return room if status.st_uid == os.getuid() and not status.st_mode & 0o077 else None
+
+
+@contextmanager
+def _shared(path: Path, pieces: Callable[[], Iterable[bytes]]) -> Iterator[IO[bytes]]:
+    with ExitStack() as stack:
+        stack.callback(_delete_unused, path.parent)
+        _delete_unused(path.parent)
+        with turn_at(path):
+            try:
+                file = stack.enter_context(_in_use(path))
+            except FileNotFoundError:
+                descriptor, draft = tempfile.mkstemp(dir=path.parent)
+                file = stack.enter_context(_in_use(descriptor))
+                write_pieces(file, pieces())
+                with suppress(FileNotFoundError):  # It was deleted just before it was locked.
+                    os.replace(draft, path)
+        yield file
+
+
+@contextmanager
+def _in_use(path: Path | int) -> Iterator[IO[bytes]]:
+    with open(path, "r+b") as file:
+        fcntl.flock(file, fcntl.LOCK_SH)
+        try:
+            yield file
+        finally:
+            # Closing would not end the lock while a mapping or a forked child has the file open.
+            fcntl.flock(file, fcntl.LOCK_UN)
+
+
+def _delete_unused(room: Path) -> None:
+    for path in room.iterdir():
+        with suppress(OSError), path.open("r+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            path.unlink()
+
+
+class _OpenFile(OneStat):
+    seeks_freely = True
+    seek_cost = sys.maxsize
+    ignores_ranges = False
+
+    def __init__(self, url: str, file: IO[bytes]) -> None:
+        self.url, self._file = url, file
+        self._size = os.fstat(file.fileno()).st_size
+
+    def stat(self) -> Stat:
+        return Stat(self._size, None)
+
+    def read(self, start: int, stop: int | None) -> Bytes:
+        count = (self._size if stop is None else min(stop, self._size)) - start
+        return mapped(self._file.fileno(), start, count) if count > 0 else np.empty(0, np.uint8)
+
+    def read_ranges(
+        self, ranges: Sequence[Range], read_ahead: int = READ_AHEAD
+    ) -> Generator[Bytes, None, None]:
+        return (self.read(start, stop) for start, stop in ranges)
+
+    def open(self, start: int = 0, read_ahead: int = READ_AHEAD) -> LocalPieces:
+        return LocalPieces(self, start)
