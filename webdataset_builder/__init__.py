@@ -7,7 +7,7 @@ from ._errors import SampleError, SchemaError, ShardError, WebDatasetError
 
 if TYPE_CHECKING:
     from ._hf.config import WebDatasetConfig
-    from ._hf.features.features import Audio, Image, Video
+    from ._hf.features.media import Audio, Image, Video
     from ._hf.load import load
     from ._hf.registry import register, unregister
     from ._hf.webdataset import WebDataset
@@ -33,9 +33,9 @@ __all__ = [
 
 # Imported on first use: `datasets` takes a second to import, which Ray workers and `--help` skip.
 _HOMES = {
-    "Audio": "_hf.features.features",
-    "Image": "_hf.features.features",
-    "Video": "_hf.features.features",
+    "Audio": "_hf.features.media",
+    "Image": "_hf.features.media",
+    "Video": "_hf.features.media",
     "WebDataset": "_hf.webdataset",
     "WebDatasetConfig": "_hf.config",
     "group_samples": "_tar.pairs",

@@ -17,28 +17,30 @@ from datasets.distributed import split_dataset_by_node
 
 import webdataset_builder
 from tests.support import image_bytes, keys, npy_bytes, sound_bytes, write_tar
-from webdataset_builder._hf import cached
+from webdataset_builder._hf import cached, internals
 from webdataset_builder._hf.install import SUPPORTED_DATASETS
-from webdataset_builder._hf.seam import host
 
 BUILDER = datasets.ArrowBasedBuilder
 
 # What we call, wrap or override, and the parameters that each begins with.
 SIGNATURES = [
-    (host.Node.shard_data_sources, "self num_shards index contiguous"),
-    (host.Node.split_shard_indices_by_worker, "self num_shards index contiguous"),
-    (host.Node.shuffle_data_sources, "self generator"),
-    (host.Node.reshard_data_sources, "self"),
-    (host.find("arrow_writer:TypedSequence"), "data type try_type"),
-    (host.find("table:embed_array_storage"), "array"),
-    (host.find("combine:_concatenate_map_style_datasets"), "dsets"),
-    (host.DataFilesList.__init__, "self data_files origin_metadata"),
-    (host.DataFilesList.from_patterns, "patterns base_path allowed_extensions download_config"),
-    (host.encode_nested_example, "schema obj level"),
-    (host.decode_nested_example, "schema obj token_per_repo_id"),
-    (host.cast_array_to_feature, "array"),
-    (host.hash_url_to_filename, "url"),
-    (host.require_decoding, "feature ignore_decode_attribute"),
+    (internals.Node.shard_data_sources, "self num_shards index contiguous"),
+    (internals.Node.split_shard_indices_by_worker, "self num_shards index contiguous"),
+    (internals.Node.shuffle_data_sources, "self generator"),
+    (internals.Node.reshard_data_sources, "self"),
+    (internals.find("arrow_writer:TypedSequence"), "data type try_type"),
+    (internals.find("table:embed_array_storage"), "array"),
+    (internals.find("combine:_concatenate_map_style_datasets"), "dsets"),
+    (internals.DataFilesList.__init__, "self data_files origin_metadata"),
+    (
+        internals.DataFilesList.from_patterns,
+        "patterns base_path allowed_extensions download_config",
+    ),
+    (internals.encode_nested_example, "schema obj level"),
+    (internals.decode_nested_example, "schema obj token_per_repo_id"),
+    (internals.cast_array_to_feature, "array"),
+    (internals.hash_url_to_filename, "url"),
+    (internals.require_decoding, "feature ignore_decode_attribute"),
     (datasets.load.infer_module_for_data_files_list, "data_files_list"),
     (IterableDataset._prepare_ex_iterable_for_iteration, "self batch_size drop_last_batch"),
     (IterableDataset.decode, "self enable num_threads"),
@@ -71,7 +73,7 @@ def test_leading_parameters(function, names):
 
 def test_nothing_that_we_look_for_has_changed():
     missing = cached.WRAPPERS.missing()
-    assert [*host.builder_changes(), *host.stream_changes(), *missing] == []
+    assert [*internals.builder_changes(), *internals.stream_changes(), *missing] == []
 
 
 def test_the_version_is_supported():
@@ -79,7 +81,7 @@ def test_the_version_is_supported():
 
 
 def test_tables():
-    tables = host.packaged_modules
+    tables = internals.packaged_modules
     module, version = tables._PACKAGED_DATASETS_MODULES["webdataset"]
     assert module.endswith(".webdataset") and isinstance(version, str)
     assert tables._EXTENSION_TO_MODULE[".tar"] == ("webdataset", {})
@@ -95,13 +97,13 @@ def test_features_on_a_card():
 def test_storage_types():
     media = pa.struct({"bytes": pa.binary(), "path": pa.string()})
     kinds = datasets.Image(), datasets.Audio(), datasets.Video(), datasets.Mesh()
-    assert [host.get_nested_type(kind) for kind in kinds] == [media] * 4
-    assert host.get_nested_type(datasets.Json()) == pa.json_()
-    assert isinstance(datasets.Array2D((1, 1), "int8"), host.ArrayXD)
+    assert [internals.get_nested_type(kind) for kind in kinds] == [media] * 4
+    assert internals.get_nested_type(datasets.Json()) == pa.json_()
+    assert isinstance(datasets.Array2D((1, 1), "int8"), internals.ArrayXD)
 
 
 def test_formatters():
-    formatter = host.get_formatter("numpy")
+    formatter = internals.get_formatter("numpy")
     assert formatter._tensorize(np.ones(2)).dtype == np.float32
     assert formatter._consolidate([np.ones(2)] * 3).shape == (3, 2)
     assert formatter._recursive_tensorize([[1], [2]]).shape == (2, 1)

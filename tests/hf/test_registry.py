@@ -12,7 +12,7 @@ import pytest
 import webdataset_builder
 from tests.support import image_bytes, keys, ours, text_members, write_tar
 from webdataset_builder import WebDataset
-from webdataset_builder._hf.seam import host
+from webdataset_builder._hf import internals
 
 
 @pytest.fixture
@@ -28,7 +28,7 @@ def snapshot():
     """Every table of loaders, and every attribute of every class, in `datasets`."""
     tables = {
         name: copy.deepcopy(table)
-        for name, table in vars(host.packaged_modules).items()
+        for name, table in vars(internals.packaged_modules).items()
         if name.isupper() and isinstance(table, dict | list)
     }
     classes = {

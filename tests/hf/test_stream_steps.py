@@ -15,7 +15,7 @@ from datasets.distributed import split_dataset_by_node
 import webdataset_builder
 from tests.hf.compare import assert_same, described
 from tests.support import image_bytes, keys, npy_bytes, ours, stock, text_members, write_tar
-from webdataset_builder._hf.features import features
+from webdataset_builder._hf.features import media
 
 COUNT = 12
 MIXED = [7, "007", 0.1234567890123456, [1, "x"], {"k": 2**70}, None]
@@ -84,8 +84,8 @@ def stream(pickled_stream):
 @pytest.fixture
 def decodings(monkeypatch):
     """One entry for each image that is decoded."""
-    seen, open_image = [], features.open_image
-    monkeypatch.setattr(features, "open_image", lambda *a: seen.append(1) or open_image(*a))
+    seen, open_image = [], media.open_image
+    monkeypatch.setattr(media, "open_image", lambda *a: seen.append(1) or open_image(*a))
     return seen
 
 

@@ -15,19 +15,11 @@ from .._columns.types import MEDIA_STORAGE
 from .._errors import WebDatasetError
 from .._index.references import embedded
 from .._tar.keys import KEY, URL
-from .features.features import (
-    Image,
-    Json,
-    Origin,
-    OurMedia,
-    adopt,
-    as_export,
-    is_stored,
-    leaves,
-    map_leaves,
-    origin_of,
-    recast,
-)
+from . import internals
+from .features.adoption import adopt, as_export, origin_of
+from .features.base import Json, Origin, leaves, map_leaves, recast
+from .features.media import Image, OurMedia, is_stored
+from .internals import Stock, Wrappers
 from .rows.decoding import decode_all, decode_in_order, name_sample, name_sample_in, pace_for
 from .rows.resizing import (
     decode_list,
@@ -39,8 +31,6 @@ from .rows.resizing import (
 )
 from .rows.tensors import FAST_FORMATS, Tensors
 from .rows.values import change_media, holds_media, json_as_text
-from .seam import host
-from .seam.patches import Stock, Wrappers
 
 # A saved dataset of ours describes its version so, followed by the JSON list of the columns that
 # were loaded with on_error="skip". Saved features are stock's, and have no room for a mark.
@@ -65,7 +55,7 @@ class Features(datasets.Features):
         return Features, (dict(self),)
 
     def decode_example(self, example: Any, *arguments: Any, **keywords: Any) -> Any:
-        if list(example) == list(self) and not any(map(host.require_decoding, self.values())):
+        if list(example) == list(self) and not any(map(internals.require_decoding, self.values())):
             return dict(example)
         lists = [name for name in example if is_list_of_images(self.get(name))]
         try:
@@ -178,7 +168,7 @@ class Dataset(datasets.Dataset):
         ]
         version, fingerprint = self.info.version, self._fingerprint
         if resizes(self.info.features):  # What is saved gives other images, so it is another.
-            self._fingerprint = host.Hasher.hash([fingerprint, "saved"])
+            self._fingerprint = internals.Hasher.hash([fingerprint, "saved"])
         self.info.version = replace(
             version or datasets.Version("0.0.0"), description=SAVED_MARK + json.dumps(skipping)
         )
@@ -198,7 +188,7 @@ def looks_exported(features: datasets.Features | None) -> bool:
 
 
 def _require(path: str, harm: str, remedy: str) -> None:
-    if host.find(path) is None:
+    if internals.find(path) is None:
         raise RuntimeError(
             f"datasets {datasets.__version__} lacks {path}, so {harm}. Upgrade "
             f"webdataset-builder, install an older datasets, or {remedy}."
@@ -229,7 +219,7 @@ def _choose_class(stock: Stock, self: Any, *arguments: Any, **keywords: Any) -> 
         _claim(self, _origins(features))
     elif (skipping := _saved_by_us(self)) is not None:
         _claim(self, {name: Origin("skip" if name in skipping else "raise") for name in features})
-    elif looks_exported(features) or host.find(_CONCATENATE) is None:
+    elif looks_exported(features) or internals.find(_CONCATENATE) is None:
         self.info.features = as_export(features)
 
 
@@ -288,9 +278,9 @@ def _write_exactly(stock: Stock, self: Any, *arguments: Any, **keywords: Any) ->
         strings = map_leaves(feature, lambda leaf: string if isinstance(leaf, Json) else leaf)
         texts = [json_as_text(value, feature) for value in self.data]
         array = pa.array(type(self)(texts, try_type=strings))
-        if array.type == host.get_nested_type(strings):
+        if array.type == internals.get_nested_type(strings):
             self.get_inferred_type = lambda: feature
-            return host.cast_array_to_feature(array, feature)
+            return internals.cast_array_to_feature(array, feature)
     return stock(self, *arguments, **keywords)
 
 

@@ -16,7 +16,7 @@ from .._storage.access import protocol_of
 from .._storage.download import download
 from .._storage.storage import Storage, path_of
 from .._storage.volumes import volumes_of
-from .seam import host
+from . import internals
 
 PARALLEL_DOWNLOADS = 8
 
@@ -49,7 +49,7 @@ def _downloaded(urls: list[str], storage: Storage, config: Any) -> dict[str, str
     def fetch(url: str) -> tuple[str, str]:
         # Errors name the copy, so it bears the shard's name.
         name = re.sub(r"(?a)[^\w.{}-]", "_", posixpath.basename(public_url(url)))[-100:]
-        path = folder / f"{host.hash_url_to_filename(url)}-{name}"
+        path = folder / f"{internals.hash_url_to_filename(url)}-{name}"
         download(storage.uncached(url), path, config.force_download, abandoned)
         return url, str(path)
 

@@ -14,7 +14,7 @@ from .._columns.types import Schema
 from .._options import OPTION_NAMES, Options
 from .._tar.keys import KEY
 from .._writer.card import card_text, split_infos
-from .features.features import MEDIA
+from .features.media import MEDIA
 from .features.schemas import features_of
 from .layout import format_options
 from .parquet import ParquetExport

@@ -6,8 +6,7 @@ from functools import cache
 import datasets
 from packaging.specifiers import SpecifierSet
 
-from . import cached, streaming
-from .seam import host
+from . import cached, internals, streaming
 
 SUPPORTED_DATASETS = SpecifierSet(">=5.0.1,<6")
 
@@ -15,7 +14,7 @@ SUPPORTED_DATASETS = SpecifierSet(">=5.0.1,<6")
 def install() -> None:
     """Looks for all that we rely on before it changes anything."""
     version = datasets.__version__
-    if lacking := host.builder_changes():
+    if lacking := internals.builder_changes():
         raise RuntimeError(
             f"webdataset-builder cannot work with datasets {version}, which lacks "
             f"{', '.join(lacking)}. Upgrade webdataset-builder, or install an older datasets."
@@ -25,7 +24,7 @@ def install() -> None:
             f"webdataset-builder supports datasets{SUPPORTED_DATASETS}, but {version} is "
             "installed. Install a supported version."
         )
-    elif changes := [*host.stream_changes(), *cached.WRAPPERS.missing()]:
+    elif changes := [*internals.stream_changes(), *cached.WRAPPERS.missing()]:
         _warn_once(
             f"datasets {version} has changed {', '.join(changes)}, so webdataset-builder carries "
             "on more slowly. Upgrade webdataset-builder, or install an older datasets."

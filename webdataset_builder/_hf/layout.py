@@ -12,9 +12,9 @@ from fsspec.utils import glob_translate
 
 from .._options import Options
 from .._storage.access import Access
+from . import internals
 from .config import FORMAT_OPTIONS
 from .registry import registered
-from .seam import host
 from .webdataset import WebDataset
 
 # `datasets` does not check a card before it uses it, so a malformed one raises any of these.
@@ -75,7 +75,7 @@ def splits_by_name(folder: str, files: Sequence[str]) -> dict[str, list[str]]:
         return [file for file in files if matches(file[len(folder) + 1 :])]
 
     patterns = {"train": ["**"]}
-    if find_patterns := host.find("data_files:_get_data_files_patterns"):
+    if find_patterns := internals.find("data_files:_get_data_files_patterns"):
         with suppress(FileNotFoundError):
             patterns = find_patterns(resolve)
     return {

@@ -18,9 +18,9 @@ from .._storage.hub_blobs import HubBlobs
 from .._storage.retries import retried
 from .._storage.storage import Storage
 from .._threads import PARALLEL_REQUESTS, ordered_map
+from . import internals
 from .config import access_with
 from .registry import registered
-from .seam import host
 
 
 def load(data_files: Any, **kwargs: Any) -> Any:
@@ -41,9 +41,9 @@ def load(data_files: Any, **kwargs: Any) -> Any:
     # A stream sees only these two. It also writes the token into the dict, which is now a copy.
     kwargs |= {"token": download_config.token, "storage_options": download_config.storage_options}
     base_path = Path(kwargs.get("data_dir") or "").expanduser().resolve().as_posix()
-    resolved = host.DataFilesDict(
+    resolved = internals.DataFilesDict(
         (split, _resolve(patterns, base_path, download_config))
-        for split, patterns in host.sanitize_patterns(data_files).items()
+        for split, patterns in internals.sanitize_patterns(data_files).items()
     )
     with registered():
         return datasets.load_dataset("webdataset", data_files=resolved, **kwargs)
@@ -64,7 +64,7 @@ def _resolve(patterns: list[Any], base_path: str, download_config: Any) -> Any:
         threads = {"hf": 1} | dict.fromkeys(("http", "https", "s3"), PARALLEL_REQUESTS)
         return threads.get(protocol_of(url), 0) if is_literal(url) and "::" not in url else 0
 
-    files = host.DataFilesList([], [])
+    files = internals.DataFilesList([], [])
     expanded = [_as_hub_url(url) for pattern in patterns for url in expand(pattern)]
     if len(expanded) == 1 and folder_of(expanded[0]):
         raise FileNotFoundError(
@@ -74,10 +74,10 @@ def _resolve(patterns: list[Any], base_path: str, download_config: Any) -> Any:
     for threads, group in groupby(expanded, threads_for):
         urls = list(group)
         if threads:
-            found = host.DataFilesList(urls, list(ordered_map(identity, urls, threads)))
+            found = internals.DataFilesList(urls, list(ordered_map(identity, urls, threads)))
         else:
             look_up = partial(
-                host.DataFilesList.from_patterns, urls, base_path, None, download_config
+                internals.DataFilesList.from_patterns, urls, base_path, None, download_config
             )
             found = retried(look_up, urls[0], storage.access.patience)
         files = files + found

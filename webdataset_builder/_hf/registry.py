@@ -1,14 +1,25 @@
-"""Routes tar shards to our builder, by replacing stock's entry in the tables of `datasets`."""
+"""Routes tar shards to our builder, by replacing stock's entry in the tables of `datasets`.
 
+The steps by which `datasets` finds files, splits and a format are wrapped too. Each wrapper leaves
+the result as it was unless tars are involved.
+"""
+
+import glob
+import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
+from typing import Any
 
-from .._storage.names import SHORT_SUFFIXES
+from .._errors import public_url
+from .._files.patterns import expand
+from .._storage.names import SHORT_SUFFIXES, TAR, describing, is_numbered, may_describe
 from . import install as seam
-from . import webdataset
-from .seam import files, host
-from .seam.patches import Patches
+from . import internals, webdataset
+from .internals import Patches, Stock
+
+Resolver = Callable[[str], list[str]]
 
 _lock = threading.Lock()
 _routes = Patches()
@@ -52,13 +63,66 @@ def _release(holder: object) -> None:
 
 
 def _route() -> None:
-    tables = host.packaged_modules
+    tables = internals.packaged_modules
     entry = webdataset.__name__, webdataset.CACHE_FORMAT
     _routes.set_item(tables._PACKAGED_DATASETS_MODULES, "webdataset", entry)
     for suffix in SHORT_SUFFIXES:
         _routes.set_item(getattr(tables, "_EXTENSION_TO_MODULE", {}), suffix, ("webdataset", {}))
         _routes.append(getattr(tables, "_MODULE_TO_EXTENSIONS", {}).get("webdataset", []), suffix)
         _routes.append(getattr(tables, "_ALL_ALLOWED_EXTENSIONS", []), suffix)
-    _routes.wrap("data_files:resolve_pattern", files.resolve_with_braces)
-    _routes.wrap("data_files:_get_data_files_patterns", files.splits_without_sidecars)
-    _routes.wrap("load:infer_module_for_data_files_list", files.format_without_sidecars)
+    _routes.wrap("data_files:resolve_pattern", _resolve_with_braces)
+    _routes.wrap("data_files:_get_data_files_patterns", _splits_without_sidecars)
+    _routes.wrap("load:infer_module_for_data_files_list", _format_without_sidecars)
+
+
+def _resolve_with_braces(stock: Stock, pattern: str, *arguments: Any, **keywords: Any) -> Any:
+    """A pattern of tars may be written as for webdataset."""
+    is_ours = pattern.startswith("pipe:") or re.search(TAR, pattern)
+    if not is_ours or not re.search("{|::|^pipe:", pattern):
+        return stock(pattern, *arguments, **keywords)
+
+    def files_of(name: str) -> list[str]:
+        try:
+            return list(stock(name, *arguments, **keywords))
+        except FileNotFoundError:
+            return []
+
+    # The braces may be part of a file's name.
+    if not re.search("::|^pipe:", pattern) and (files := files_of(pattern)):
+        return files
+    if (names := expand(pattern)) == [pattern]:
+        return stock(pattern, *arguments, **keywords)
+    files = []
+    for name in names:
+        if not (found := files_of(name)):
+            # `datasets` passes over a FileNotFoundError if the pattern holds a glob.
+            kind = ValueError if glob.has_magic(pattern) else FileNotFoundError
+            raise kind(f"No file was found for {public_url(name)!r}. Check the pattern.")
+        files += found
+    return files
+
+
+def _splits_without_sidecars(
+    stock: Stock, pattern_resolver: Resolver, *arguments: Any, **keywords: Any
+) -> Any:
+    """A file such as `train_manifest.json` makes no split of its own beside shards."""
+    describes = cache(lambda: describing(pattern_resolver("**")))
+
+    def resolve(pattern: str) -> list[str]:
+        files = pattern_resolver(pattern)
+        if all(map(may_describe, files)) and all(map(describes(), files)):
+            raise FileNotFoundError(pattern)
+        return files
+
+    return stock(resolve, *arguments, **keywords)
+
+
+def _format_without_sidecars(
+    stock: Stock, data_files_list: list[str], *arguments: Any, **keywords: Any
+) -> Any:
+    """A folder's format is that of most of its files. What describes shards gets no vote."""
+    describes = describing(data_files_list)
+    voters = [file for file in data_files_list if not describes(file)]
+    # `datasets` alone does not see `backup.tgz`, so that must not outvote a dataset beside it.
+    seen = [file for file in voters if not file.endswith(SHORT_SUFFIXES) or is_numbered(file)]
+    return stock(seen or voters, *arguments, **keywords)

@@ -11,18 +11,16 @@ from typing import Any
 import datasets
 import numpy as np
 
-from . import cached
+from . import cached, internals
 from .chain import second_split
 from .chain.inlet import adopted, inlets_of
 from .chain.lengths import row_count
 from .chain.run import Run
 from .chain.states import Progress, State
-from .chain.steps import Filter, Fold, Rename, aligned
-from .features.features import adopt, as_export, origin_of
-from .rows.resizing import resizes
+from .chain.steps import ColumnFilter, Fold, Rename, aligned
+from .features.adoption import adopt, as_export, has_keywords, origin_of
+from .internals import Stock, Wrappers
 from .rows.values import holds_media
-from .seam import host
-from .seam.patches import Stock, Wrappers
 
 
 class IterableDataset(datasets.IterableDataset):
@@ -82,7 +80,7 @@ class IterableDataset(datasets.IterableDataset):
         worker = torch_data and torch_data.get_worker_info()
         if worker and worker.id < run.num_shards:
             run = run.shard_data_sources(worker.num_workers, worker.id, contiguous=False)
-            run = host.find("iterable_dataset:shift_ex_examples_rngs")(run, worker.id)
+            run = internals.find("iterable_dataset:shift_ex_examples_rngs")(run, worker.id)
         return run._init_state_dict().read()
 
     def set_epoch(self, *arguments: Any, **keywords: Any) -> None:
@@ -144,7 +142,7 @@ class IterableDataset(datasets.IterableDataset):
             if names and list(inputs) == list(names) and not holds_media(inputs):
                 test = partial(function, **fn_kwargs or {})
                 return self._after(
-                    Filter(self._ex_iterable, test, adopt(inputs)), self.info.features
+                    ColumnFilter(self._ex_iterable, test, adopt(inputs)), self.info.features
                 )
         known = function, with_indices, input_columns, batched, batch_size, fn_kwargs
         return super().filter(*known, *more, **keywords)
@@ -153,9 +151,11 @@ class IterableDataset(datasets.IterableDataset):
         batched = super().batch(*arguments, **keywords)
         given = inspect.signature(super().batch).bind(*arguments, **keywords).arguments
         is_plain = given.keys() <= {"batch_size", "drop_last_batch"}
-        if not (is_plain and self._formatting and self._has_tables and resizes(self.info.features)):
+        if not (
+            is_plain and self._formatting and self._has_tables and has_keywords(self.info.features)
+        ):
             return batched
-        rebatched = host.find("iterable_dataset:RebatchedArrowExamplesIterable")
+        rebatched = internals.find("iterable_dataset:RebatchedArrowExamplesIterable")
         step = Fold(rebatched(self._ex_iterable, **given), self.info.features)
         return self._after(step, batched.info.features)
 
@@ -189,7 +189,7 @@ class IterableDataset(datasets.IterableDataset):
         return self._after(Rename(self._ex_iterable, names), features)
 
     def _after(self, step: Any, features: datasets.Features) -> Any:
-        dataset = self.cast(features)  # `cast` hands on all settings that the host has.
+        dataset = self.cast(features)  # `cast` hands on all settings that `datasets` has.
         dataset._ex_iterable = step
         dataset.__class__ = _class_for(step)
         dataset._prepare_ex_iterable_for_iteration()
@@ -238,7 +238,7 @@ def _choose_class(stock: Stock, self: Any, *arguments: Any, **keywords: Any) -> 
         chain = vars(self).pop("_ex_iterable")
         self.__class__ = _class_for(chain)
         if hasattr(chain, "ex_iterables") and self.info.features:
-            # The join took each feature from its first dataset, whose policy is not everyone's.
+            # Each feature is that of the first dataset, whose on_error the others may not share.
             self.info.features = adopted(self.info.features, chain)
             chain = aligned(chain, self.info.features, self._token_per_repo_id)
         self._ex_iterable = chain

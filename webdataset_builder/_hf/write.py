@@ -21,7 +21,8 @@ from .._writer.draft import drafted
 from .._writer.folder import Split, Written, write_splits
 from .._writer.values import ReadFile
 from . import streaming
-from .features.features import Image, map_leaves, recast
+from .features.base import map_leaves, recast
+from .features.media import Image
 from .features.schemas import declared_schema, features_of
 from .rows.values import Row, as_dicts, one_array, python_values
 

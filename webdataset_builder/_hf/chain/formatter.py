@@ -16,7 +16,7 @@ from ..rows.casts import cast_rows
 from ..rows.resizing import resized_rows, resizes, resizing_columns
 from ..rows.row_maker import RowMaker, Skipped
 from ..rows.tensors import FAST_FORMATS, Tensors
-from ..rows.values import Row, untagged
+from ..rows.values import Row, without_context
 from .inlet import adopted, inlets_of, nodes_below
 from .states import Page, Pages, Progress, Read, State
 from .steps import kind_of
@@ -99,7 +99,7 @@ class Formatter:
 
     def tables(self, state: State) -> Pages:
         for table, after in in_sizes(self._pages(state), self._node.ex_iterable):
-            yield Page(untagged(table), after)
+            yield Page(without_context(table), after)
 
     @property
     def converts_columns(self) -> bool:
@@ -139,7 +139,13 @@ class Formatter:
         return features and adopted(features, node), tensors
 
 
-def keep_uint8(node: Any) -> None:
+def mapped_rows(node: Any) -> Iterator[tuple[Any, Row]]:
+    """The rows of a copy of a `map` or `filter`."""
+    _keep_uint8(node)
+    return resized_rows(node, node.features) if resizes(node.features) else iter(node)
+
+
+def _keep_uint8(node: Any) -> None:
     """Changes a copy of a batched `map` or `filter`, which would widen NumPy's resized images."""
     is_numpy = node.formatting and node.formatting.format_type == "numpy"
     function, names = node.function, node.input_columns

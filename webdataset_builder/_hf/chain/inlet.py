@@ -14,19 +14,27 @@ import pyarrow as pa
 
 from ..._stream.state.checkpoint import Checkpoint
 from ..._stream.stream import Stream
-from ..._tar.keys import URL
-from ..features.features import Origin, adopt
+from .. import internals
+from ..features.adoption import adopt
+from ..features.base import Origin
 from ..features.schemas import conformed
-from ..rows.values import Row, as_dicts, json_as_text, one_array, python_values, tagged, untagged
-from ..seam import host
+from ..rows.values import (
+    Row,
+    as_dicts,
+    json_as_text,
+    one_array,
+    python_values,
+    with_context,
+    without_context,
+)
 from .states import Page, Pages, Progress, State
 
 
-class ShardsIterable(host.Node):
+class ShardsIterable(internals.Node):
     """Declares no features, so that `datasets` decodes as late as it can: after a shuffle buffer,
     and after rows and columns were dropped.
 
-    Without `has_tables` it offers only rows, as stock's builder does, which any host can read.
+    Without `has_tables` it offers only rows, as stock's builder does, for any `datasets` to read.
     """
 
     def __init__(
@@ -56,7 +64,7 @@ class ShardsIterable(host.Node):
         progress = self._progress()
         for page in self.pages(progress.read()):
             progress.follow(page)
-            yield 0, untagged(page.table)
+            yield 0, without_context(page.table)
 
     def __iter__(self) -> Iterator[tuple[int, Row]]:
         progress, features = self._progress(), self._features
@@ -64,20 +72,21 @@ class ShardsIterable(host.Node):
             columns = [python_values(one_array(table[name]), features[name]) for name in features]
             for number, row in enumerate(as_dicts(list(features), columns, len(table)), 1):
                 progress.now = partial(after, number)
-                # The host's own encoder passes over some of the JSON inside lists.
+                # The encoder of `datasets` passes over some of the JSON inside lists.
                 yield 0, row if self.has_tables else json_as_text(row, features)
 
     def pages(self, state: State) -> Pages:
         schema = self._features.arrow_schema
         options = self.stream.reader.options
-        facts = {"skips": self.skips, "refills": self.stream.refills, "seed": str(options.seed)}
         with closing(self.stream.batches(self.stream.checkpoint(state))) as batches:
             # At exit, Python would close an unfinished pass only after emptying our modules.
             weakref.finalize(batches, _close, weakref.ref(batches))
             for batch in batches:
                 epoch = self.epoch + (batch.after(1).repeats if options.repeat else 0)
                 table = conformed(batch.table, self._features, schema)
-                table = tagged(table, batch.table[URL], facts | {"epoch": epoch})
+                table = with_context(
+                    table, batch.table, self.skips, self.stream.refills, f"{options.seed} {epoch}"
+                )
                 yield Page(table, partial(self._state_after, batch.after))
 
     def _state_after(self, after: Callable[[int], Checkpoint], rows: int) -> State:
@@ -138,8 +147,8 @@ def inlets_of(chain: Any) -> Iterator[ShardsIterable]:
 def adopted(features: datasets.Features, chain: Any) -> datasets.Features:
     """Features to decode a chain's rows with.
 
-    Media that went through a user's function have lost their tag. They are skipped when corrupt
-    only if every dataset in the chain skips.
+    Media that went through a user's function have lost their context. They are skipped when
+    corrupt only if every dataset in the chain skips.
     """
     origin = next((inlet.origin for inlet in inlets_of(chain)), Origin())
     all_skip = all(isinstance(node, ShardsIterable) and node.skips for node in _innermost(chain))

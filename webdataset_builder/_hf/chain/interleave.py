@@ -1,4 +1,4 @@
-"""`interleave_datasets` on whole tables. The host's node cuts a table for each row."""
+"""`interleave_datasets` on whole tables. Stock's node cuts a table for each row."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -10,7 +10,7 @@ import numpy as np
 from ..._columns.take import take_each
 from ..rows.row_maker import BYTES_AT_ONCE, ROWS_AT_ONCE
 from .states import Page, Pages, Read, State
-from .tables import joined, uncut
+from .tables import stacked, uncut
 
 
 class Pick(NamedTuple):
@@ -92,6 +92,6 @@ def _gathered(group: list[Turn]) -> Page:
     for place, (pick, _) in enumerate(group):
         places.setdefault(id(pick.page), []).append(place)
     firsts = [(group[run[0]][0], len(run)) for run in places.values()]
-    slices = joined([pick.page.table.slice(pick.row, length) for pick, length in firsts])
+    slices = stacked([pick.page.table.slice(pick.row, length) for pick, length in firsts])
     (table,) = take_each(slices, [np.argsort(np.concatenate(list(places.values())))])
     return Page(table, lambda rows: group[rows - 1][1]())

@@ -1,6 +1,6 @@
 """Runs a chain that reads our shards, with our code in place of each node that we know.
 
-The chain itself stays the host's, so that `datasets` can go on shuffling and sharding it.
+The chain itself stays that of `datasets`, which can then go on shuffling and sharding it.
 """
 
 import copy
@@ -10,10 +10,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from ..rows.resizing import resized_rows, resizes
 from ..rows.values import Row
 from . import tables
-from .formatter import Formatter, keep_uint8
+from .formatter import Formatter, mapped_rows
 from .inlet import ShardsIterable, inlets_of, nodes_below
 from .interleave import interleaved
 from .states import Pages, Progress, Read, State, check_layout, copied, deferred
@@ -34,7 +33,7 @@ _KNOWN: dict[str, Callable[[Any, State, Read], Pages]] = {
 
 
 class Run(Link):
-    """Stands wherever the host's code reads from a chain of ours."""
+    """Stands wherever stock's code reads from a chain of ours."""
 
     _state_dict: Progress
 
@@ -61,7 +60,7 @@ class Run(Link):
         return self._state_dict
 
     def state_dict(self) -> Any:
-        """The host's interleaving takes a state at every row, and hardly one is ever saved."""
+        """Stock's interleaving takes a state at every row, and hardly one is ever saved."""
         return deferred(self._state_dict)
 
     def _iter_arrow(self) -> Iterator[tuple[int, pa.Table]]:
@@ -75,19 +74,18 @@ class Run(Link):
         if formatter and formatter.reads_tables:
             yield from formatter.rows(progress)
             return
-        node = _hosted(self.ex_iterable)
+        node = _for_stock(self.ex_iterable)
         node.load_state_dict(progress.read())
-        progress.now, progress.is_hosted = partial(_live_state, node), True
+        progress.now, progress.is_stocks = partial(_live_state, node), True
         if formatter:
             yield from formatter.cast_rows(iter(node.ex_iterable))
         elif kind_of(node) in ("MappedExamplesIterable", "FilteredExamplesIterable"):
-            keep_uint8(node)
-            yield from resized_rows(node, node.features) if resizes(node.features) else node
+            yield from mapped_rows(node)
         else:
             yield from node
 
     def tensor_batches(self, size: int, drops: bool) -> Generator[Row, None, None] | None:
-        """None where the host is to gather our rows into batches."""
+        """None where `datasets` is to gather our rows into batches."""
         formatter = _formatter(self.ex_iterable)
         if formatter and formatter.converts_columns:
             return formatter.tensor_batches(self._checked_progress())
@@ -113,11 +111,11 @@ def _read(node: Any, saved: State | None) -> Pages:
     function = tables.stepped if isinstance(node, Step) else _KNOWN.get(kind_of(node))
     if function and all(below.iter_arrow for below in nodes_below(node)):
         return function(node, state, _read)
-    return _read_by_host(node, state)
+    return _read_by_stock(node, state)
 
 
-def _read_by_host(node: Any, state: State) -> Pages:
-    node = _hosted(node)
+def _read_by_stock(node: Any, state: State) -> Pages:
+    node = _for_stock(node)
     node.load_state_dict(state)
     for _, table in node.iter_arrow():
         if len(table):
@@ -129,14 +127,14 @@ def _start(node: Any) -> State:
         return _start(node.ex_iterable)
     if (formatter := _formatter(node)) and formatter.reads_tables:
         return formatter.start(_start(formatter.below))
-    node = _hosted(node)
+    node = _for_stock(node)
     node._init_state_dict()
     start: State = copied(_live_state(node))
     return start
 
 
 def _live_state(node: Any) -> State:
-    """The host writes None for an interleaved dataset at its start, which could not be checked."""
+    """Stock writes None for an interleaved dataset at its start, which could not be checked."""
     state: State = node._state_dict
     if hasattr(node, "stopping_strategy"):
         pairs = zip(state["previous_states"], node.ex_iterables, strict=True)
@@ -144,16 +142,16 @@ def _live_state(node: Any) -> State:
     return state
 
 
-def _hosted(node: Any) -> Any:
-    """A copy of a node for the host's code to run, which reads our chains through a `Run`."""
-    hosted = copy.copy(node)
-    hosted._state_dict = None
-    below = [Run(n) if any(inlets_of(n)) else _hosted(n) for n in nodes_below(node)]
+def _for_stock(node: Any) -> Any:
+    """A copy of a node for stock's code to run, which reads our chains through a `Run`."""
+    twin = copy.copy(node)
+    twin._state_dict = None
+    below = [Run(n) if any(inlets_of(n)) else _for_stock(n) for n in nodes_below(node)]
     if hasattr(node, "ex_iterables"):
-        hosted.ex_iterables = below
+        twin.ex_iterables = below
     elif below:
-        (hosted.ex_iterable,) = below
-    return hosted
+        (twin.ex_iterable,) = below
+    return twin
 
 
 def _formatter(node: Any) -> Formatter | None:

@@ -34,8 +34,8 @@ class Progress(dict[str, Any]):
         self._start = start
         self.now: Callable[[], Any] | None = None
         """Set by the loop that hands out rows."""
-        self.is_hosted = False
-        """Whether `now` gives the dicts of the host's nodes, which it changes in place."""
+        self.is_stocks = False
+        """Whether `now` gives the dicts of stock's nodes, which they change in place."""
 
     def read(self) -> State:
         return self.now() if self.now else dict(self) or self._start()
@@ -74,7 +74,7 @@ def copied(state: Any) -> Any:
 def deferred(state: Any) -> Any:
     """A copy of a state, in which our positions are still not worked out."""
     if isinstance(state, Progress):
-        return Progress(state.now) if state.now and not state.is_hosted else deferred(state.read())
+        return Progress(state.now) if state.now and not state.is_stocks else deferred(state.read())
     if isinstance(state, dict):
         return {key: deferred(v) if isinstance(v, _NESTED) else v for key, v in state.items()}
     return list(map(deferred, state)) if isinstance(state, list) else state

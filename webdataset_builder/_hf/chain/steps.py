@@ -14,15 +14,15 @@ import numpy as np
 import pyarrow as pa
 
 from ..._tar.buffers import Ints
-from ..features.features import leaves, map_leaves, recast
+from .. import internals
+from ..features.base import leaves, map_leaves, recast
 from ..rows.casts import cast_rows, cast_table, cast_value
 from ..rows.decoding import Tokens
 from ..rows.values import Row, one_array, python_values
-from ..seam import host
 from .inlet import adopted, inlets_of
 
 
-class Link(host.Node):
+class Link(internals.Node):
     """A node above one other, to which it leaves shuffling and sharding."""
 
     def __init__(self, ex_iterable: Any) -> None:
@@ -83,7 +83,7 @@ class Rename(Step):
         return table.select(kept).rename_columns([self._names[name] for name in kept]), None
 
 
-class Filter(Step):
+class ColumnFilter(Step):
     """Keeps the rows for whose values in the columns of `inputs` the function is true."""
 
     def __init__(

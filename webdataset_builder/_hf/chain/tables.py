@@ -1,6 +1,6 @@
 """What the nodes of `datasets` do to tables, redone so that a state is known after every row.
 
-The host's nodes keep their state by whole tables. Each function here gives the rows of one kind of
+Stock's nodes keep their state by whole tables. Each function here gives the rows of one kind of
 node, and states in its layout. It reads the nodes below through `read`.
 """
 
@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from ..._columns.take import take_each
 from ..rows.casts import cast_table
-from ..rows.values import untagged
+from ..rows.values import without_context
 from .states import Page, Pages, Read, State
 
 SHUFFLED_AT_ONCE = 8 << 20
@@ -41,7 +41,7 @@ def selected(node: Any, state: State, read: Read) -> Pages:
 def formatted(node: Any, state: State, read: Read) -> Pages:
     """This node stands wherever tables go to a user."""
     for table, after in cast(read(node.ex_iterable, state), node.features):
-        yield Page(untagged(table), after)
+        yield Page(without_context(table), after)
 
 
 def cast(pages: Pages, features: Any) -> Pages:
@@ -159,7 +159,7 @@ def shuffled(node: Any, state: State, read: Read) -> Pages:
             held.append(page.table)
             length, state = length + len(page.table), end_of(page)
         if length >= size or (length and not page):
-            buffer, order = joined(held), generator.permutation(length)
+            buffer, order = stacked(held), generator.permutation(length)
             length = size // 2 if page else 0
             step = max(1, len(order) * SHUFFLED_AT_ONCE // (buffer.nbytes + 1))
             leaving, staying = (
@@ -185,7 +185,7 @@ def uncut(node: Any, state: State, read: Read) -> Pages:
 
     below = state["previous_state"] or state["examples_iterable"]
     rows = state["cropped_chunk_length"]
-    # The host's node, which the first release used, also counts the whole chunks that it has cut.
+    # Stock's node, which the first release used, also counts the whole chunks that it has cut.
     chunks = state["num_chunks_since_previous_state"] - bool(rows)
     chunk_size = 1 if _interleaves(node.ex_iterable) else node.batch_size
     pages = read(node.ex_iterable, below)
@@ -200,7 +200,7 @@ def uncut(node: Any, state: State, read: Read) -> Pages:
 
 
 def _interleaves(node: Any) -> bool:
-    """Whether the host would give each of these rows a table of its own."""
+    """Whether stock would give each of these rows a table of its own."""
     while hasattr(node, "ex_iterable") and not hasattr(node, "batch_size"):
         node = node.ex_iterable
     return hasattr(node, "stopping_strategy")
@@ -234,7 +234,7 @@ def in_sizes(pages: Pages, rebatcher: Any) -> Pages:
 
     def gathered(cuts: list[tuple[Page, int, int]]) -> Page:
         tables = [page.table.slice(start, length) for page, start, length in cuts]
-        return Page(joined(tables), partial(after, cuts))
+        return Page(stacked(tables), partial(after, cuts))
 
     size = max(0, rebatcher.batch_size or 0) or math.inf
     cuts, room = [], size
@@ -251,8 +251,8 @@ def in_sizes(pages: Pages, rebatcher: Any) -> Pages:
         yield gathered(cuts)
 
 
-def joined(tables: list[pa.Table]) -> pa.Table:
-    """Another builder's media have no tags, and a dataset that has ended has no columns."""
+def stacked(tables: list[pa.Table]) -> pa.Table:
+    """Another builder's media have no context, and a dataset that has ended has no columns."""
     return tables[0] if len(tables) == 1 else pa.concat_tables(tables, promote_options="default")
 
 

@@ -3,9 +3,9 @@
 from typing import Any
 
 from ..._media.audio import Sound, read_lossless_sound
-from ..seam import host
+from .. import internals
 
-_Decoder: Any = host.torchcodec_audio_decoder()
+_Decoder: Any = internals.torchcodec_audio_decoder()
 
 
 class AudioDecoder(_Decoder):

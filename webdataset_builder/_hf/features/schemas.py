@@ -35,8 +35,9 @@ from ..._columns.types import (
 )
 from ..._errors import SchemaError
 from ..._tar.keys import KEY, URL
-from ..seam import host
-from .features import LISTS, MEDIA, Json, Value
+from .. import internals
+from .base import LISTS, Json, Value
+from .media import MEDIA
 
 
 def features_of(schema: Schema, card: datasets.Features | None = None) -> datasets.Features:
@@ -45,7 +46,7 @@ def features_of(schema: Schema, card: datasets.Features | None = None) -> datase
     for name, type_ in {**schema, KEY: STRING, URL: STRING}.items():
         features[name] = _feature(type_)
         on_card = (card or {}).get(name)
-        is_alike = on_card is not None and host.get_nested_type(on_card) == arrow_type(type_)
+        is_alike = on_card is not None and internals.get_nested_type(on_card) == arrow_type(type_)
         if is_alike and _array_axes(features[name]) == 0:
             features[name] = on_card
     return datasets.Features(features)
@@ -117,7 +118,7 @@ def conformed(table: pa.Table, features: datasets.Features, schema: pa.Schema) -
         if column.type != schema.field(name).type:
             try:
                 _check_shape(column, getattr(feature, "shape", ()))
-                column = host.cast_array_to_feature(column, feature)
+                column = internals.cast_array_to_feature(column, feature)
             except MISFITS as error:
                 raise SchemaError(
                     f"a value in the samples from this key on does not fit {name!r}: {error}",
@@ -130,7 +131,7 @@ def conformed(table: pa.Table, features: datasets.Features, schema: pa.Schema) -
 
 def array_ndim(feature: Any) -> int:
     """The number of axes, if the feature is one array. Otherwise 0."""
-    if isinstance(feature, host.ArrayXD):
+    if isinstance(feature, internals.ArrayXD):
         return len(feature.shape)
     depth = 0
     while isinstance(feature, LISTS):
@@ -169,14 +170,14 @@ def _declared(feature: Any) -> Type:
         return {key: _declared(item) for key, item in feature.items()}
     if isinstance(feature, LISTS):
         return [_declared(feature.feature)]
-    if isinstance(feature, host.ArrayXD):
+    if isinstance(feature, internals.ArrayXD):
         type_: Type = Declared(datasets.Value(feature.dtype).pa_type)
         for _ in feature.shape:
             type_ = [type_]
         return type_
     if isinstance(feature, datasets.Json):
         return JSON
-    arrow = host.get_nested_type(feature)
+    arrow = internals.get_nested_type(feature)
     if arrow == MEDIA_STORAGE:
         return Media(feature._type.lower())
     if pa.types.is_struct(arrow):

@@ -10,12 +10,13 @@ import pyarrow as pa
 
 from ..._errors import WebDatasetError
 from ..._media.image import in_mode
-from ..features.features import LISTS, Image, JsonText, OurMedia, is_stored
+from .. import internals
+from ..features.base import LISTS, JsonText
+from ..features.media import Image, OurMedia, is_stored
 from ..features.schemas import array_ndim
-from ..seam import host
 from .decoding import Tokens, name_sample
 from .row_maker import Skipped
-from .values import Row, differs_by_tags, untagged
+from .values import Row, differs_by_tags, without_context
 
 
 def cast_table(table: pa.Table, features: datasets.Features, schema: pa.Schema) -> pa.Table:
@@ -26,7 +27,7 @@ def cast_table(table: pa.Table, features: datasets.Features, schema: pa.Schema) 
     for field in schema:
         column = table[field.name] if field.name in present else pa.nulls(len(table), field.type)
         if column.type != field.type and not differs_by_tags(column.type, field.type):
-            chunks = untagged(table.select([field.name])).column(0).chunks
+            chunks = without_context(table.select([field.name])).column(0).chunks
             column = pa.chunked_array([_cast(c, features[field.name]) for c in chunks], field.type)
         columns.append(column)
     return pa.Table.from_arrays(columns, schema.names, metadata=schema.metadata)
@@ -34,7 +35,7 @@ def cast_table(table: pa.Table, features: datasets.Features, schema: pa.Schema) 
 
 def _cast(array: pa.Array, feature: Any) -> pa.Array:
     """Stock casts a stream's Python values, which allows more than Arrow's cast does."""
-    type_, mask = host.get_nested_type(feature), array.is_null()
+    type_, mask = internals.get_nested_type(feature), array.is_null()
     if array.type == type_:
         return array
     if isinstance(feature, dict) and feature and pa.types.is_struct(array.type):
@@ -47,8 +48,10 @@ def _cast(array: pa.Array, feature: Any) -> pa.Array:
             array.offsets, _cast(array.values, feature.feature), mask=mask
         )
     elif isinstance(feature, datasets.Value) and _is_python_cast(array.type, type_):
-        return pa.array([host.encode_nested_example(feature, v) for v in array.to_pylist()], type_)
-    return host.cast_array_to_feature(array, feature)
+        return pa.array(
+            [internals.encode_nested_example(feature, v) for v in array.to_pylist()], type_
+        )
+    return internals.cast_array_to_feature(array, feature)
 
 
 def _is_python_cast(found: pa.DataType, wanted: pa.DataType) -> bool:
@@ -105,13 +108,15 @@ def cast_value(value: Any, feature: Any, tokens: Tokens = None) -> Any:
             element = element.feature
         if element.dtype == value.dtype.name:
             return value
-    encoded = host.encode_nested_example(feature, host.cast_to_python_objects(value), level=1)
-    if host.require_decoding(feature):
-        return host.decode_nested_example(feature, encoded, tokens)
+    encoded = internals.encode_nested_example(
+        feature, internals.cast_to_python_objects(value), level=1
+    )
+    if internals.require_decoding(feature):
+        return internals.decode_nested_example(feature, encoded, tokens)
     return str(encoded) if isinstance(encoded, JsonText) else encoded
 
 
 def _goes_item_by_item(items: list[Any], feature: Any) -> bool:
     """Whether a list holds arrays, media or JSON. Plain values are faster cast all at once."""
     holds_arrays = bool(items) and isinstance(items[0], np.ndarray | dict)
-    return holds_arrays or host.require_decoding(feature, ignore_decode_attribute=True)
+    return holds_arrays or internals.require_decoding(feature, ignore_decode_attribute=True)

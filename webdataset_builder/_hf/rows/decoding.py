@@ -9,7 +9,8 @@ from ..._index.references import Reference
 from ..._storage.storage import threads_for
 from ..._tar.keys import KEY, URL
 from ..._threads import PARALLEL_REQUESTS, map_all, ordered_map, thread_count
-from ..features.features import Origin, OurMedia, is_reference, is_stored
+from ..features.base import Origin
+from ..features.media import OurMedia, is_reference, is_stored
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -8,7 +8,8 @@ import datasets
 import numpy as np
 import PIL.Image
 
-from ..features.features import LISTS, Frame, Image, leaves, map_leaves, recast
+from ..features.base import LISTS, leaves, map_leaves, recast
+from ..features.media import Frame, Image
 from .decoding import decode_all
 from .values import Row
 

@@ -9,7 +9,7 @@ import datasets
 import pyarrow as pa
 
 from ..._errors import WebDatasetError
-from ..features.features import OurMedia, TaggedValue
+from ..features.media import OurMedia, TaggedValue
 from .decoding import Demand, Tokens, decode_all, decode_in_order, name_sample, pace_for
 from .tensors import Tensors
 from .values import DecodeAll, Row, as_dicts, needs_decoding, one_array, python_values

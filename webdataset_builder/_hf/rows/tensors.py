@@ -15,8 +15,8 @@ import pyarrow as pa
 from ..._errors import WebDatasetError
 from ..._tar.keys import KEY, URL
 from ..._threads import map_all, thread_count
-from ..features.features import Image, is_stored
-from ..seam import host
+from .. import internals
+from ..features.media import Image, is_stored
 from .decoding import Tokens, decode_all, name_sample_in, pace_for
 from .resizing import resizes
 from .values import Row, array_layout, holds_media, needs_decoding, one_array, python_values
@@ -27,7 +27,7 @@ FAST_FORMATS = ("torch", "jax", "numpy")
 class Tensors:
     def __init__(self, format_type: str, tokens: Tokens) -> None:
         self._format, self._tokens = format_type, tokens
-        self._formatter = host.get_formatter(format_type)
+        self._formatter = internals.get_formatter(format_type)
 
     def value(self, value: Any, is_row: bool = True) -> Any:
         cls = type(value)

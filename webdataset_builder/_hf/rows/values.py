@@ -12,7 +12,9 @@ import pyarrow.compute as pc
 
 from ..._columns.types import MEDIA_STORAGE
 from ..._tar.buffers import Ints
-from ..features.features import LISTS, TaggedValue, leaves
+from ..._tar.keys import URL
+from ..features.base import LISTS, leaves
+from ..features.media import TaggedValue
 from ..features.schemas import array_ndim
 
 Row = dict[str, Any]
@@ -25,8 +27,7 @@ STREAM_FACTS = pa.struct(
         "skips": pa.bool_(),
         "refills": pa.bool_(),
         # The rest decides the random choices of `Image`.
-        "seed": pa.string(),
-        "epoch": pa.int64(),
+        "pass": pa.string(),
         "shard": pa.string(),
         "first_frame": pa.string(),  # In a list, the path of its first item. Otherwise null.
     }
@@ -88,8 +89,11 @@ def _tagged_value(value: Row, stream: dict[str, Any] | None) -> Row:
     return with_tag
 
 
-def tagged(table: pa.Table, urls: pa.ChunkedArray, facts: dict[str, Any]) -> pa.Table:
+def with_context(
+    table: pa.Table, samples: pa.Table, skips: bool, refills: bool, pass_name: str
+) -> pa.Table:
     """The table with `facts` and its row's URL in each media value, also in lists of media."""
+    urls, facts = samples[URL], {"skips": skips, "refills": refills, "pass": pass_name}
 
     def tag(media: pa.StructArray, shards: pa.Array, first_frames: pa.Array) -> pa.StructArray:
         types = {field.name: field.type for field in STREAM_FACTS}
@@ -114,7 +118,7 @@ def tagged(table: pa.Table, urls: pa.ChunkedArray, facts: dict[str, Any]) -> pa.
     return table
 
 
-def untagged(table: pa.Table) -> pa.Table:
+def without_context(table: pa.Table) -> pa.Table:
     return change_media(
         table, TAGGED_MEDIA, lambda media: _struct(media.flatten()[:2], MEDIA_STORAGE, media)
     )

@@ -1,9 +1,11 @@
-"""All that we rely on in `datasets` beyond its top level, and whether this version still has it."""
+"""All that we rely on in `datasets` beyond its top level, and the means to patch it."""
 
 import inspect
 import pkgutil
+import threading
 from collections.abc import Callable, Iterator
-from functools import cache
+from contextlib import ExitStack
+from functools import cache, wraps
 from typing import Any
 
 import datasets
@@ -42,6 +44,8 @@ __all__ = [
     "sanitize_patterns",
 ]
 
+Stock = Callable[..., Any]
+"""A function of `datasets` as it was before we wrapped it."""
 Node: Any = ExamplesIterable.__base__
 """A link in the chain of iterables that an `IterableDataset` reads."""
 ArrayXD = datasets.Array2D | datasets.Array3D | datasets.Array4D | datasets.Array5D
@@ -126,3 +130,58 @@ def torchcodec_audio_decoder() -> type:
 
     decoder: type = AudioDecoder
     return decoder
+
+
+class Patches(ExitStack):
+    def set_item(self, table: dict[str, Any], key: str, value: object) -> None:
+        if key in table:
+            self.callback(table.__setitem__, key, table[key])
+        else:
+            self.callback(table.pop, key, None)
+        table[key] = value
+
+    def append(self, items: list[str], item: str) -> None:
+        self.callback(items.remove, item)
+        items.append(item)
+
+    def wrap(self, path: str, wrapper: Callable[..., Any]) -> None:
+        """`wrapper` gets the original function, then its arguments. It may be missing."""
+        if (original := find(path)) is None:
+            return
+
+        @wraps(original)
+        def function(*arguments: Any, **keywords: Any) -> Any:
+            return wrapper(original, *arguments, **keywords)
+
+        module, _, qualified = path.partition(":")
+        cls, _, name = qualified.rpartition(".")
+        owner = find(f"{module}:{cls}")
+        self.callback(setattr, owner, name, original)
+        setattr(owner, name, function)
+
+
+class Wrappers:
+    """Wrappers by the path of their target, which are in place all together or not at all."""
+
+    def __init__(self, by_path: dict[str, Callable[..., Any]]) -> None:
+        self._by_path = by_path
+        self._lock = threading.Lock()
+        self._patches: Patches | None = None
+
+    def missing(self) -> list[str]:
+        return [path for path in self._by_path if find(path) is None]
+
+    def install(self) -> None:
+        if self._patches is not None:
+            return
+        with self._lock, Patches() as patches:
+            if self._patches is None:
+                for path, wrapper in self._by_path.items():
+                    patches.wrap(path, wrapper)
+                self._patches = patches.pop_all()
+
+    def uninstall(self) -> None:
+        with self._lock:
+            if self._patches is not None:
+                self._patches.close()
+            self._patches = None

@@ -1,1 +1,0 @@
-"""What we rely on inside `datasets`, and the means to patch it."""
