@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import subprocess
 import sys
 
@@ -17,9 +18,8 @@ from webdataset_builder import SampleError, write
 from webdataset_builder._cli.main import main
 from webdataset_builder._order.random import permutation
 from webdataset_builder._tar.keys import _KEY_FAULTS, _first_fault, key_fault, split_name
-from webdataset_builder._writer.rows import RowWriter
-from webdataset_builder._writer.shards import write_shards
-from webdataset_builder._writer.shuffle import shuffled
+from webdataset_builder._writer import rows as writer_rows
+from webdataset_builder._writer import shuffle
 
 
 def numbered(count):
@@ -112,18 +112,21 @@ def test_the_shuffle_is_a_function_of_the_seed(tmp_path):
         assert found["txt"] == [f"sample {n}" for n in found["cls"]]
 
 
-@pytest.mark.parametrize("memory", [1, 3000, 10**6])
-def test_the_shuffle_does_not_depend_on_memory(tmp_path, memory):
+@pytest.mark.parametrize("memory", [1, 3000])
+def test_the_shuffle_does_not_depend_on_memory(tmp_path, monkeypatch, memory):
     rows = [{"txt": "a" * n, "cls": n if n % 3 else None} for n in range(200)]
-    writer = RowWriter(tmp_path, batch_size=2000)
-    writer.add("train", rows, {}, None)
-    total, contents = writer.size("train"), writer.contents("train")
-    contents = list(shuffled(contents, 5, tmp_path, memory))
-    assert os.listdir(tmp_path) == []
-    assert max(len(data) for _, data in contents) < memory + 2000
-    write_shards(contents, total, 10**9, tmp_path, "train")
-    write(rows, tmp_path / "out", shuffle=True, seed=5)
-    assert members_in(tmp_path) == members_in(tmp_path / "out")
+    write(rows, tmp_path / "large", shuffle=True, seed=5)
+    runs, sorted_runs = [], shuffle._sorted_runs
+    monkeypatch.setattr(writer_rows, "BATCH_SIZE", 2000)
+    monkeypatch.setattr(shuffle, "MEMORY", memory)
+    monkeypatch.setattr(
+        shuffle,
+        "_sorted_runs",
+        lambda tables: (runs.append(r[0]) or r for r in sorted_runs(tables)),
+    )
+    write(rows, tmp_path / "small", shuffle=True, seed=5)
+    assert max(run.nbytes for run in runs) < memory + 3000
+    assert members_in(tmp_path / "small") == members_in(tmp_path / "large")
 
 
 def test_other_data_is_never_overwritten(tmp_path):
@@ -137,6 +140,27 @@ def test_other_data_is_never_overwritten(tmp_path):
             write(data, tmp_path / name)
     assert [path.name for path in tmp_path.rglob("*")] == ["out", "mine"]
     assert (tmp_path / "out" / "mine").read_text() == "mine"
+
+
+def test_a_full_disk_is_named(tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
+    try:
+        with pytest.raises(OSError, match=rf"Cannot write '{tmp_path}/out'.*Make room"):
+            write([{"bin": bytes(2 << 20)}], tmp_path / "out")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert os.listdir(tmp_path) == []
+
+
+def test_every_file_is_synced_before_the_folder_has_its_name(tmp_path, monkeypatch):
+    out, was_named = tmp_path / "out", {}
+    monkeypatch.setattr(
+        os, "fsync", lambda fd: was_named.update({os.fstat(fd).st_ino: out.exists()})
+    )
+    write(numbered(1), out)
+    due = {path.stat().st_ino: False for path in (out, *out.iterdir())}
+    assert was_named == due | {tmp_path.stat().st_ino: True}
 
 
 def test_an_empty_folder_is_filled(tmp_path):

@@ -78,6 +78,26 @@ def test_bytes_under_the_suffix_of_media_are_those_media(tmp_path):
     assert load(tmp_path / "out").features["jpg"] == datasets.Image()
 
 
+def test_files_of_another_format_than_their_name_get_their_own_suffix(tmp_path):
+    flac, png = sound_bytes(), image_bytes()
+    write([{"mp3": flac, "a.JPEG": png, "flac": b"ID3" + flac, "tga": png}], tmp_path / "out")
+    fields = [name.partition(".")[2] for name, _ in members_in(tmp_path / "out")]
+    assert fields == ["mp3.flac", "a.JPEG.png", "flac", "tga"]
+
+
+def test_media_that_have_only_a_path_are_read_but_paths_in_json_are_not(tmp_path, streaming):
+    (tmp_path / "a.jpg").write_bytes(JPEGS[0])
+    stored = {"path": str(tmp_path / "a.jpg"), "bytes": None}
+    undecoded = datasets.Dataset.from_dict({"photo": [stored]}).cast_column(
+        "photo", datasets.Image(decode=False)
+    )
+    rows = undecoded.to_iterable_dataset().map(dict) if streaming else list(undecoded)
+    write(rows, tmp_path / "out")
+    assert members_in(tmp_path / "out") == [("000000000.photo.jpg", JPEGS[0])]
+    write([{"json": stored}], tmp_path / "json")
+    assert load(tmp_path / "json")[0]["json"] == stored
+
+
 def test_an_image_keeps_its_file_only_while_its_pixels_are_unchanged(tmp_path):
     (tmp_path / "a.jpg").write_bytes(JPEGS[0])
     with PIL.Image.open(tmp_path / "a.jpg") as same, PIL.Image.open(tmp_path / "a.jpg") as changed:

@@ -3,21 +3,23 @@
 import datetime
 import decimal
 import enum
+import gzip
 import io
 import random
 import re
 
 import numpy as np
+import pandas as pd
 import PIL.Image
 import pyarrow as pa
 import pytest
+import webdataset
 from datasets import Array2D, ClassLabel, Dataset, Features, Image, Json, List, Value
 
-from tests.support import image_bytes
+from tests.support import image_bytes, npy_bytes, write_tar
 from tests.writer.folders import exactly, load, load_with_stock, members_in
 from webdataset_builder import WebDatasetError, write
-from webdataset_builder._writer.draft import drafted
-from webdataset_builder._writer.folder import Split, write_splits
+from webdataset_builder._writer import rows as writer_rows
 
 NAN, INF = float("nan"), float("inf")
 DTYPES = ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", ">i4"]
@@ -43,7 +45,8 @@ COLUMNS = {
     "score.json": ("score", [0.1 + 0.2, NAN, -INF, -0.0, 5e-324, None]),
     "flag.json": ("flag", [True, False, None]),
     "blob": ("blob", [b"\0\xff", b"", None]),
-    "txt.bin": ("txt", [b"\xff"]),
+    "txt.bin": ("txt", [b"text", b"\xff"]),
+    "index.bin": ("index", [b"\1\2"]),
     "gz.bin": ("gz", [b"x"]),
     "rgb.bin": ("rgb", [b"no image"]),
     "dot..bin": ("dot.", [b"x"]),
@@ -155,7 +158,7 @@ def random_values(rng, depth=0):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_random_values_read_back(tmp_path, seed):
+def test_random_values_read_back(tmp_path, monkeypatch, seed):
     rng = random.Random(seed)
     draws = {
         f"c{n}.{rng.choice(['txt', 'cls', 'json', 'npy', 'x'])}": random_values(rng)
@@ -171,8 +174,8 @@ def test_random_values_read_back(tmp_path, seed):
             assert exactly(row[field] for row in found) == exactly(row[name] for row in rows), name
 
     # With a batch for each row, every column is widened after members have been made.
-    with drafted(tmp_path / "late") as draft:
-        write_splits({"train": Split(rows, {}, None)}, draft, 60_000, None, batch_size=1)
+    monkeypatch.setattr(writer_rows, "BATCH_SIZE", 1)
+    write(rows, tmp_path / "late", shard_size="60kB")
     assert members_in(tmp_path / "late") == members_in(tmp_path / "out")
 
 
@@ -187,11 +190,11 @@ def test_random_values_read_back(tmp_path, seed):
         [{"a": 1, "b": None}, {"a": "x", "b": b"y"}],
     ],
 )
-def test_a_late_value_changes_the_members_before_it(tmp_path, values):
+def test_a_late_value_changes_the_members_before_it(tmp_path, monkeypatch, values):
     rows = [{"x": value} for value in values]
     write(rows, tmp_path / "whole")
-    with drafted(tmp_path / "late") as draft:
-        write_splits({"train": Split(rows, {}, None)}, draft, 10**6, None, batch_size=1)
+    monkeypatch.setattr(writer_rows, "BATCH_SIZE", 1)
+    write(rows, tmp_path / "late")
     assert members_in(tmp_path / "late") == members_in(tmp_path / "whole")
 
 
@@ -200,6 +203,33 @@ def test_a_sample_of_none_alone_is_kept(tmp_path, value, streaming):
     write([{"x": None}, {"x": value}, {}], tmp_path / "out")
     rows = list(load(tmp_path / "out", streaming=streaming))
     assert exactly(next(iter(row.values())) for row in rows) == exactly([None, value, None])
+
+
+def test_the_samples_of_the_webdataset_library_are_written_as_they_are(tmp_path, streaming):
+    files = {"txt": b"caf\xc3\xa9", "json": b'{ "a": 1 }', "cls": b"007", "png": image_bytes()}
+    files |= {"npy": npy_bytes(grid("f2")), "meta.json.gz": gzip.compress(b"[1]")}
+    members = [(f"{key}.{field}", data) for key in "ab" for field, data in files.items()]
+    shard = write_tar(tmp_path / "in.tar", members)
+    write(webdataset.WebDataset(shard, shardshuffle=False), tmp_path / "out")
+    assert members_in(tmp_path / "out") == members
+    row = next(iter(load(tmp_path / "out", streaming=streaming)))
+    found = [row[field] for field in ("txt", "json", "cls", "npy", "meta.json.gz")]
+    assert exactly(found) == exactly(["café", {"a": 1}, 7, grid("f2"), [1]])
+
+
+def test_the_missing_values_of_pandas_are_left_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(writer_rows, "BATCH_SIZE", 1)
+    frame = pd.DataFrame({"txt": [None, "NaN", None], "tags": [NAN, ["a"], NAN]})
+    frame["cls"] = pd.array([None, 4, None], "Int64")
+    rows = [row._asdict() for row in frame.itertuples(index=False)]
+    assert np.isnan(rows[0]["txt"])
+    rows[0]["score"], rows[1]["score"] = NAN, 2
+    write(rows, tmp_path / "out")
+    assert [(name[8:], data) for name, data in members_in(tmp_path / "out")] == [
+        ("0.score.json", b"NaN"),
+        *(("1.txt", b"NaN"), ("1.tags.json", b'["a"]'), ("1.cls", b"4"), ("1.score.json", b"2")),
+        ("2.tags.json", b"null"),
+    ]
 
 
 def test_values_of_other_libraries_become_plain_ones(tmp_path):
@@ -298,7 +328,16 @@ def test_what_would_not_read_back_is_refused_by_name(tmp_path, values, cause):
 
 
 @pytest.mark.parametrize(
-    "row", [{"a/b": 1}, {"..\\b": 1}, {"": 1}, {"a\n": 1}, {7: 1}, {"a": "x", "a.txt": "y"}]
+    "row",
+    [
+        {"a/b": 1},
+        {"..\\b": 1},
+        {"": 1},
+        {"a\n": 1},
+        {7: 1},
+        {"a": "", "a.txt": ""},
+        {"a": 1, "A": 2},
+    ],
 )
 def test_a_name_that_would_not_read_back_is_refused(tmp_path, row):
     with pytest.raises(WebDatasetError, match=re.escape(repr(next(iter(row))))):

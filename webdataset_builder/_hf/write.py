@@ -160,7 +160,7 @@ def _card(written: Written, inputs: list[Any]) -> str:
         found = [s.features[column.name] for s in inputs if column.name in (s.features or ())]
         if found and all(feature == found[0] for feature in found):
             known[field] = found[0]
-    schema = {field: for_card(column.type) for field, column in written.columns.items()}
+    schema = {field: for_card(column.read_type) for field, column in written.columns.items()}
     features = _decoding(features_of(schema, known), media=True)
     splits = split_infos(written.counts, written.sizes)
     paths = {name: f"{name}-*.tar" for name in written.counts}

@@ -59,6 +59,15 @@ def suffix_of(data: bytes, kind: str) -> str | None:
     return match.lastgroup if match else None
 
 
+def is_misnamed(data: bytes, kind: str, name: str) -> bool:
+    """Whether the name ends in the suffix of one known format, and the file is in another."""
+    suffix = name.rpartition(".")[2].lower()
+    own = SIGNATURES[kind].get({"jpeg": "jpg", "tif": "tiff"}.get(suffix, suffix))
+    # An ID3 tag may stand before sound of any format.
+    is_known = suffix_of(data, kind) and not data.startswith(b"ID3")
+    return bool(own and is_known and not re.match(own, data, re.S))
+
+
 def image_file(image: PIL.Image.Image) -> bytes:
     """The file that the image was opened from, if it still has those pixels; else PNG or TIFF."""
     with suppress(OSError, ValueError):

@@ -1,9 +1,10 @@
 """One column on its way into shards: the type of its values so far, its encoding, and its field.
 
-The encoding follows from the type, which widens as values come. Members that were made before it
-last changed are made again by `finished`.
+The encoding follows from the type, which widens as values come. `settle` fixes it after the last
+value, and `finished` encodes again the members that were made under an earlier one.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from functools import reduce
@@ -11,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from .._columns.encode import MISFITS, encode
 from .._columns.encodings import (
@@ -31,6 +33,7 @@ from .._columns.types import (
     FLOAT,
     INT,
     JSON,
+    LABEL,
     LONG,
     NULL,
     STRING,
@@ -44,11 +47,14 @@ from .._columns.types import (
     type_of,
 )
 from .._errors import SampleError, SchemaError
+from .._media.files import is_misnamed
 from .._options import LARGEST_MEMBER, Options
+from .._storage.compression import compression_of, decompress
+from .._tar.buffers import Mask
 
 BYTE_ORDER_MARK = "\ufeff"
 
-# The reader, with default options, has the last word on what a name means.
+# What a name means is decided by the reader, under its default options.
 _READER = Selection(Options())
 _BY_CODEC = {_READER.codec(encoding.suffix): encoding for encoding in ENCODINGS}
 
@@ -66,8 +72,15 @@ class Column:
         self._named = _BY_CODEC.get(_READER.codec(name)) if is_plain else None
         """The encoding that the name stands for."""
         self.type: Type = NULL
-        """What the values read back as."""
-        self._has_mark = self._has_spelled = False
+        """The type of the values so far. NaNs do not count until `settle`."""
+        self.has_nan = False
+        """Whether a value is NaN. After `settle`, whether the NaNs are written."""
+        self.has_own_format = not _READER.codec(name).is_opaque or _READER.is_compressed(name)
+        """Whether the reader decodes members of this name, as it does `txt` or `json.gz`."""
+        self._content: Type | None = None
+        """What the values decode to, as long as all are bytes in the format of the name."""
+        self._may_be_encoded = self.has_own_format
+        self._has_mark = self._has_spelled = self._fits_name = False
         self._suffixes: Counter[str] = Counter()
 
     def expected(self, declared: Type) -> Type:
@@ -83,7 +96,7 @@ class Column:
         return Array(dtype, ndim) if is_narrow or self._named is AS_NPY else declared
 
     def declare(self, expected: Type) -> None:
-        """Takes from a feature what values may not tell: they may be JSON, or all be None."""
+        """Starts from a feature's type, which values do not tell if they are JSON or all None."""
         if isinstance(expected, Declared):
             self._widen(_SCALARS.get(expected.arrow, NULL))
         else:
@@ -91,15 +104,23 @@ class Column:
 
     @property
     def encoding(self) -> Encoding:
-        """If none holds the type, JSON stands in, and refuses the first value that it cannot."""
+        """Where no encoding holds the type, JSON is tried, to find the value to blame."""
         return self._choose() or AS_JSON
 
     @property
+    def read_type(self) -> Type:
+        """What the members read back as."""
+        return self._content if self.type == BYTES and self._content is not None else self.type
+
+    @property
     def field(self) -> str:
+        if self.type == BYTES and self._content is not None:
+            return self.name
         if isinstance(self.type, Media):
             # Decoders go by content, so files of several formats can share the commonest suffix.
             [(suffix, _)] = self._suffixes.most_common(1) or [(_USUAL[self.type.kind], 0)]
-            return self.name if self.media_kind == self.type.kind else f"{self.name}.{suffix}"
+            fits = self.media_kind == self.type.kind and (self._fits_name or not self._suffixes)
+            return self.name if fits else f"{self.name}.{suffix}"
         return self.name if self.encoding is self._named else f"{self.name}.{self.encoding.suffix}"
 
     def members(self, values: list[Any], keys: list[str]) -> pa.LargeBinaryArray:
@@ -109,7 +130,12 @@ class Column:
         if found == STRING and BYTE_ORDER_MARK in [value[:1] for value in values if value]:
             self._has_mark = True  # Readers differ on whether a text member keeps it.
         if isinstance(found, Media):
-            self._suffixes.update(value.suffix for value in values if type(value) is MediaFile)
+            files = [value for value in values if type(value) is MediaFile]
+            self._suffixes.update(file.suffix for file in files)
+            self._fits_name |= any(not is_misnamed(f.data, f.kind, self.name) for f in files)
+        if found == BYTES and self._may_be_encoded:
+            self._content = self._decoded_type(values)
+            self._may_be_encoded = self._content is not None
         self._widen(found, values)
         self._has_spelled |= any(isinstance(leaf, Declared) for leaf in leaves(self.type))
         if self._has_spelled:
@@ -118,24 +144,50 @@ class Column:
             values = _changed(values, Spelled, lambda value: value.text)
         return self._encoded(values, keys)
 
+    def settle(self) -> None:
+        """A NaN among numbers is a number. Among other values, it is how pandas spells None."""
+        is_unset = self.type == NULL and not (self._named is AS_TEXT or self.media_kind)
+        self.has_nan &= is_unset or self.type in (INT, LONG, FLOAT, JSON)
+        if self.has_nan:
+            self._widen(FLOAT)
+
     def finished(
-        self, members: pa.LargeBinaryArray, encoding: Encoding, keys: pa.LargeBinaryArray
+        self, members: pa.LargeBinaryArray, encoding: Encoding, nans: Mask, keys: pa.Array
     ) -> pa.LargeBinaryArray:
-        """Members that `members` gave in `encoding`, in the encoding that the column ended with."""
+        """What `members` gave in `encoding`, in the final encoding and with its NaNs put back."""
         # Where MessagePack mixes types, the reader stores JSON, which cannot hold bytes.
         may_misfit = self.encoding in (AS_MSGPACK, AS_CBOR) and JSON in leaves(self.type)
-        if encoding is self.encoding and not may_misfit:
+        if encoding is not self.encoding or may_misfit:
+            decode = _READER.codec(encoding.suffix).decode
+            values = [data if data is None else decode(data) for data in members.to_pylist()]
+            members = self._encoded(values, keys.cast(pa.string()).to_pylist(), may_misfit)
+        if not (self.has_nan and nans.any()):
             return members
-        decode = _READER.codec(encoding.suffix).decode
-        values = [data if data is None else decode(data) for data in members.to_pylist()]
-        return self._encoded(values, keys.cast(pa.string()).to_pylist(), may_misfit)
+        return pc.if_else(nans, pa.scalar(self.encoding.encode(math.nan), members.type), members)
+
+    def _decoded_type(self, values: list[bytes | None]) -> "Type | None":
+        """`_content`, widened by these bytes. None if one is not in the format of the name."""
+        codec = _READER.codec(self.name)
+        files = [value for value in values if value is not None]
+        # Compressed files are inflated one at a time, since each may fill the memory.
+        is_compressed = _READER.is_compressed(self.name)
+        runs = ([_inflated(file)] for file in files) if is_compressed else [files]
+        try:
+            decoded = ([codec.decode(memoryview(file)) for file in run] for run in runs)
+            found = reduce(join, map(type_of, decoded))
+        except Exception:  # Decoders raise all manner of errors for other content.
+            return None
+        # Any text passes for a label, so the bytes of an `id` or `index` must spell a number.
+        if found == LABEL and "cls" not in self.name.lower().rpartition(".")[2]:
+            return None
+        return join(self._content or NULL, found if codec.type == NULL else codec.type)
 
     def _widen(self, found: Type, values: list[Any] | None = None) -> None:
         before = self.type
         self.type = join(before, found)
         media = Media(self.media_kind or "")
         if (before, found) in ((BYTES, media), (media, BYTES)):
-            self.type = media  # A corrupt file does not unmake its column.
+            self.type = media  # Bytes among the files of a column such as `jpg` are a corrupt file.
         elif before != JSON and (self.type == JSON or not self._choose()):
             # Arrays that fit no format of arrays are written as lists.
             found = found if values is None else type_of(_changed(values, np.ndarray, _listed))
@@ -177,6 +229,15 @@ _SCALARS = {
     **dict.fromkeys((pa.float32(), pa.float64()), FLOAT),
     pa.bool_(): BOOL,
 }
+
+
+def _inflated(data: bytes) -> bytes:
+    content = bytearray()
+    for piece in decompress(iter([data]), compression_of(data) or ""):
+        content += piece
+        if len(content) > LARGEST_MEMBER:
+            raise ValueError("it inflates past the limit")
+    return bytes(content)
 
 
 def _numpy_dtype(arrow: pa.DataType) -> np.dtype[Any] | None:

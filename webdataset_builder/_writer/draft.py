@@ -49,6 +49,13 @@ def drafted(output: str | os.PathLike[str]) -> Iterator[Draft]:
                 folder.mkdir()
             yield draft
             _publish(draft.folder, output)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        cause = f"Cannot write {str(output)!r}, and nothing is left of it: {error.strerror}"
+        raise OSError(
+            error.errno, f"{cause}. Make room, or name a folder on another disk."
+        ) from error
     finally:
         shutil.rmtree(home, ignore_errors=True)
 
@@ -65,8 +72,10 @@ def _clear_abandoned(parent: Path) -> None:
 
 
 def _publish(folder: Path, output: Path) -> None:
-    """Neither call touches a folder that someone has filled in the meantime."""
+    for path in (*folder.iterdir(), folder):
+        _sync(path)
     try:
+        # Neither call touches a folder that someone has filled in the meantime.
         with suppress(FileNotFoundError):
             output.rmdir()
         folder.rename(output)
@@ -74,6 +83,21 @@ def _publish(folder: Path, output: Path) -> None:
         if error.errno in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR):
             raise _exists(output) from None
         raise
+    _sync(output.parent)
+
+
+def _sync(path: Path) -> None:
+    """Waits until a file's bytes, or a folder's names, would survive a power cut."""
+    if not path.is_dir():
+        with path.open("ab") as file:
+            os.fsync(file.fileno())
+        return
+    with suppress(OSError):  # Windows, and some network file systems, cannot sync a folder.
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def _exists(output: Path) -> OutputExistsError:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from .._columns.types import Schema
 from .column import Column
 from .draft import Draft
-from .rows import BATCH_SIZE, RowWriter
+from .rows import RowWriter
 from .shards import write_counts, write_shards
 from .shuffle import shuffled
 from .values import ReadFile
@@ -43,11 +43,10 @@ def write_splits(
     draft: Draft,
     shard_size: int,
     seed: int | None,
-    batch_size: int = BATCH_SIZE,
 ) -> Written:
     """Each split becomes `<split>-000000.tar` and so on. A seed shuffles its samples."""
     check_split_names(splits)
-    writer = RowWriter(draft.scratch, batch_size)
+    writer = RowWriter(draft.scratch)
     counts = {}
     for name, split in splits.items():
         counts[name] = writer.add(name, *split)

@@ -4,6 +4,8 @@ The first pass encodes each value and puts it in a spill. Only when every split 
 the fields known, since a late value can change its column's suffix, and with them the sizes.
 """
 
+import json
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from .._columns.encodings import AS_JSON, ENCODINGS
-from .._columns.types import NULL, Schema
+from .._columns.types import NULL, Media, Schema
 from .._errors import SampleError, SchemaError, WebDatasetError
 from .._media.files import suffix_of
 from .._tar.buffers import ranges_of
@@ -21,7 +23,7 @@ from .._tar.keys import KEY, URL, field_fault, key_fault
 from .._tar.members import Members
 from .._tar.packing import Contents
 from .._tar.samples import MAX_FIELDS, Samples
-from .column import Column
+from .column import Column, media_kind
 from .shards import size_in_tar
 from .spill import Spill
 from .values import OVERHEAD, Intake, ReadFile
@@ -32,17 +34,20 @@ NUMBER_THEM = f"or remove the column {KEY!r} to have the samples numbered"
 # this column is added if there is no other.
 PLACEHOLDER = "none.json"
 
+# The webdataset library adds the last to the samples of a local shard.
+_NO_COLUMNS = (KEY, URL, "__local_path__")
 _ENCODINGS = {encoding.suffix.encode(): encoding for encoding in ENCODINGS}
 
 
 class RowWriter:
     """Call `add` for each split, then `finish`, then `size` and `contents` for each split."""
 
-    def __init__(self, scratch: Path, batch_size: int = BATCH_SIZE) -> None:
-        self._scratch, self._batch_size = scratch, batch_size
+    def __init__(self, scratch: Path) -> None:
+        self._scratch = scratch
         self._columns: dict[str, Column] = {}
         self._spills: dict[str, Spill] = {}
-        self._has_bare_rows = False
+        self._bare_rows: set[frozenset[str]] = set()
+        """For the rows that have no value but NaNs, the columns that hold those."""
         self._null_holder: Column | None = None
         """The JSON column in which bare rows get their member."""
 
@@ -62,15 +67,20 @@ class RowWriter:
 
     def finish(self) -> dict[str, Column]:
         """The columns, by field."""
-        if self._has_bare_rows:
+        for column in self._columns.values():
+            column.settle()
+        with_nan = {name for name, column in self._columns.items() if column.has_nan}
+        if any(map(with_nan.isdisjoint, self._bare_rows)):
             holders = (column for column in self._columns.values() if column.encoding is AS_JSON)
             self._null_holder = next(holders, None) or self._column(PLACEHOLDER)
         by_field: dict[str, Column] = {}
         for column in self._columns.values():
-            if (other := by_field.setdefault(column.field, column)) is not column:
+            # The webdataset library lower-cases fields, and so do some file systems.
+            field = column.field.lower()
+            if (other := by_field.setdefault(field, column)) is not column:
                 both = f"the columns {other.name!r} and {column.name!r}"
-                raise SchemaError(f"{both} would both be the field {column.field!r}", "Rename one")
-        return by_field
+                raise SchemaError(f"{both} would both be read as the field {field!r}", "Rename one")
+        return {column.field: column for column in by_field.values()}
 
     def size(self, split: str) -> int:
         return sum(size_in_tar(self._samples(table)[0]) for table in self._spills[split])
@@ -103,29 +113,37 @@ class RowWriter:
             are_keyed = KEY in row if number == 0 else are_keyed
             key = _key_of(row, number, are_keyed)
             for name, value in row.items():
-                if name in (KEY, URL):
+                if name in _NO_COLUMNS:
                     continue
                 column = self._columns.get(name) or self._column(name)
                 if value is not None:
                     value = _taken_in(value, column, expected, intake, key)
+                if value is not None:
                     values.setdefault(name, {})[len(keys)] = value
             keys.append(key)
             # A table has room for every column in every row.
             intake.size += OVERHEAD + 16 * len(self._columns)
-            if intake.size >= self._batch_size:
+            if intake.size >= BATCH_SIZE:
                 yield keys, values
                 keys, values, intake.size = [], {}, 0
         if keys:
             yield keys, values
 
     def _encoded(self, keys: list[str], values: dict[str, dict[int, Any]]) -> pa.Table:
-        """The keys, and each column's members with the suffix of their encoding as metadata."""
+        """The keys and each column's members. Metadata tell their encoding and the NaNs' places."""
         fields, arrays = [pa.field(KEY, pa.large_binary())], [pa.array(keys, pa.large_binary())]
+        nans: dict[str, set[int]] = {}
         for name, by_place in values.items():
             column = self._columns[name]
+            nans[name] = {n for n, v in by_place.items() if type(v) is float and math.isnan(v)}
+            column.has_nan |= bool(nans[name])
+            for place in nans[name]:
+                del by_place[place]
             arrays.append(column.members(list(map(by_place.get, range(len(keys)))), keys))
-            fields.append(pa.field(name, pa.large_binary(), metadata={"": column.encoding.suffix}))
-        self._has_bare_rows |= len(set().union(*values.values())) < len(keys)
+            facts = {"suffix": column.encoding.suffix, "nans": json.dumps(list(nans[name]))}
+            fields.append(pa.field(name, pa.large_binary(), metadata=facts))
+        for place in set(range(len(keys))).difference(*values.values()):
+            self._bare_rows.add(frozenset(name for name in nans if place in nans[name]))
         return pa.Table.from_arrays(arrays, schema=pa.schema(fields))
 
     def _samples(self, table: pa.Table) -> tuple[Samples, list[pa.LargeBinaryArray]]:
@@ -134,8 +152,10 @@ class RowWriter:
         arrays = {}
         for field, chunks in zip(table.schema, table.columns, strict=True):
             if field.name != KEY:
-                column, encoding = self._columns[field.name], _ENCODINGS[field.metadata[b""]]
-                arrays[column] = column.finished(chunks.chunk(0), encoding, keys)
+                column, encoding = self._columns[field.name], _ENCODINGS[field.metadata[b"suffix"]]
+                nans = np.zeros(len(keys), bool)
+                nans[json.loads(field.metadata[b"nans"])] = True
+                arrays[column] = column.finished(chunks.chunk(0), encoding, nans, keys)
         if holder := self._null_holder:
             members = arrays.get(holder, pa.nulls(len(keys), pa.large_binary()))
             is_bare = ~np.any([_is_valid(array) for array in (members, *arrays.values())], axis=0)
@@ -162,14 +182,24 @@ def _taken_in(value: Any, column: Column, expected: Schema, intake: Intake, key:
     # Bytes under a name such as "jpg" are the file itself, as in webdataset's writer.
     if type(value) is bytes and column.media_kind and suffix_of(value, column.media_kind):
         return intake.file(value, column.media_kind)
+    type_ = expected.get(column.name, NULL)
+    # A path in a column such as `json` may come from a stranger's shard, and is never opened.
+    if type_ is NULL and not column.has_own_format and (kind := _kind_of_path(value)):
+        type_ = Media(kind)
     try:
-        return intake.value(value, expected.get(column.name, NULL))
+        return intake.value(value, type_)
     except WebDatasetError:
         raise
     except (ValueError, OverflowError) as error:
         cause = f"the value of {column.name!r} cannot be written: {error}"
         remedy = "Convert the value, for example to text, or remove the column"
         raise SampleError(cause, remedy, key=key) from None
+
+
+def _kind_of_path(value: Any) -> str | None:
+    """Knows a media file that `datasets` has not decoded, and holds only the path of."""
+    is_path = type(value) is dict and value.keys() == {"bytes", "path"} and value["bytes"] is None
+    return media_kind(str(value["path"])) if is_path else None
 
 
 def _side_by_side(

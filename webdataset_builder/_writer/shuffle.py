@@ -24,19 +24,15 @@ MEMORY = 32 << 20
 BITS_PER_PASS = 6
 
 
-def shuffled(
-    contents: Iterable[Contents], seed: int, scratch: Path, memory: int = MEMORY
-) -> Iterator[Contents]:
-    """About `memory` bytes of samples are sorted at a time, in a few times that much heap."""
-    return map(_as_contents, _sorted(_as_tables(contents, seed), scratch, memory, 0))
+def shuffled(contents: Iterable[Contents], seed: int, scratch: Path) -> Iterator[Contents]:
+    """About `MEMORY` bytes of samples are sorted at a time, in a few times that much heap."""
+    return map(_as_contents, _sorted(_as_tables(contents, seed), scratch, 0))
 
 
-def _sorted(
-    tables: Iterable[pa.Table], scratch: Path, memory: int, equal_bits: int
-) -> Iterator[pa.Table]:
+def _sorted(tables: Iterable[pa.Table], scratch: Path, equal_bits: int) -> Iterator[pa.Table]:
     """The draws of all samples in `tables` agree in their first `equal_bits`."""
     spills = [Spill(scratch) for _ in range(1 << BITS_PER_PASS)]
-    for number, (run, is_last) in enumerate(_sorted_runs(tables, memory)):
+    for number, (run, is_last) in enumerate(_sorted_runs(tables)):
         if number == 0 and is_last:
             yield run
             return
@@ -48,15 +44,15 @@ def _sorted(
         del run
     for spill in spills:
         if spill:
-            yield from _sorted(spill.drain(), scratch, memory, equal_bits + BITS_PER_PASS)
+            yield from _sorted(spill.drain(), scratch, equal_bits + BITS_PER_PASS)
 
 
-def _sorted_runs(tables: Iterable[pa.Table], memory: int) -> Iterator[tuple[pa.Table, bool]]:
-    """Tables joined up to `memory` bytes and sorted, each with whether it is the last."""
+def _sorted_runs(tables: Iterable[pa.Table]) -> Iterator[tuple[pa.Table, bool]]:
+    """Tables joined up to `MEMORY` bytes and sorted, each with whether it is the last."""
     held: list[pa.Table] = []
     size = 0
     for table in chain(tables, [None]):
-        if held and (table is None or size + table.nbytes > memory):
+        if held and (table is None or size + table.nbytes > MEMORY):
             yield pa.concat_tables(held).sort_by("draw"), table is None
             held, size = [], 0
         if table is not None:

@@ -104,6 +104,8 @@ class Intake:
         for cls, exact_copy in _EXACT_COPIES.items():
             if isinstance(value, cls) and not isinstance(value, np.timedelta64):
                 return self.value(exact_copy(value))
+        if type(value).__name__ in ("NAType", "NaTType"):  # The missing values of pandas.
+            return None
         is_naive = isinstance(value, datetime.datetime) and value.tzinfo is None
         if (is_naive and not depth) or isinstance(value, datetime.timedelta):
             value = _as_numpy_time(value)
