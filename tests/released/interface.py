@@ -18,7 +18,7 @@ def names():
 
 
 def _described(value):
-    parameters = inspect.signature(value).parameters.values()
+    parameters = [p for p in inspect.signature(value).parameters.values() if p.name[0] != "_"]
     bases = value.__mro__ if inspect.isclass(value) else ()
     return {
         "positional": [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD],
@@ -40,7 +40,8 @@ def _is_public(cls):
 
 def options():
     config = webdataset_builder.WebDatasetConfig()
-    return {field.name: repr(getattr(config, field.name)) for field in dataclasses.fields(config)}
+    names = [field.name for field in dataclasses.fields(config) if field.name[0] != "_"]
+    return {name: repr(getattr(config, name)) for name in names}
 
 
 def flags(main):

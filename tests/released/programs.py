@@ -1,40 +1,51 @@
-"""Users' programs, written in public names alone. The release runs each, and then today's code."""
+"""Users' programs, written in public names alone. The releases ran them, and today's code does.
 
+A program that a release has run must stay as it is. `fixtures/make_released.py` runs new ones.
+"""
+
+import re
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
+from itertools import islice
 
 import datasets
 import numpy as np
 import PIL.Image
 import pyarrow as pa
+import pyarrow.compute as pc
 from datasets.distributed import split_dataset_by_node
 
 import webdataset_builder
+from tests.released.site import BASES, SHARDS, STORED
 
 TEXT, OTHER, FLAWED = "text-{0..4}.tar", "other-{0..4}.tar", "flawed-{0..4}.tar"
 TINY, MEDIA, LARGE = "tiny-{00..79}.tar", "media-{0..1}.tar", "large-{0..3}.tar"
 PACKED = "packed-{0..1}.tar.gz"
+SIDES = f"{SHARDS}/sides/text-*.parquet"
+SKIP = {"on_error": "skip"}
+SUBSETS = {
+    "filters": {"filters": [("cls", ">", 9), ("json.half", "<", 70)]},
+    "keys": {"filters": [("__key__", "not in", [f"{n:06d}" for n in range(0, 152, 3)])]},
+    "expression": {"filters": pc.field("json", "half") * 2 > 30},
+    "join": {"join": SIDES, "missing": "skip"},
+    "filter on a join": {"join": SIDES, "filters": [("score", ">", 0.3)]},
+    "one table": {"join": f"{SHARDS}/sides/all.jsonl", "filters": [("score", "<", 0.6)]},
+}
 
 
-@dataclass(frozen=True)
-class Site:
-    """Where both sides find the shards and what the release stored."""
+def load(pattern, host="local", folder="scratch", **options):
+    """`folder` is the one of `STORED` that serves as the cache."""
+    options = {"split": "train", "cache_dir": str(STORED / folder), **options}
+    return webdataset_builder.load(f"{BASES[host]}/{pattern}", **options)
 
-    folder: Path
-    port: int
 
-    @property
-    def shards(self):
-        return self.folder / "shards"
-
-    def load(self, pattern, remote=False, cache="cache", **options):
-        base = f"http://127.0.0.1:{self.port}" if remote else self.shards
-        cache_dir = str(self.folder / cache)
-        return webdataset_builder.load(
-            f"{base}/{pattern}", split="train", cache_dir=cache_dir, **options
-        )
+def load_folder(path, folder="scratch", **options):
+    webdataset_builder.register()
+    try:
+        return datasets.load_dataset(str(path), cache_dir=str(STORED / folder), **options)
+    finally:
+        webdataset_builder.unregister()
 
 
 def digest(value):
@@ -63,25 +74,12 @@ def contents(dataset):
 # Caches
 
 
-def first_byte(data):
-    return data[0]
-
-
 def doubled(row):
     return {"double": 2 * row["cls"]}
 
 
-def _folder(site, remote):
-    webdataset_builder.register()
-    try:
-        cache_dir = str(site.folder / "cache")
-        return datasets.load_dataset(str(site.shards / "repo"), split="test", cache_dir=cache_dir)
-    finally:
-        webdataset_builder.unregister()
-
-
-def _cache(pattern, **options):
-    return lambda site, remote: site.load(pattern, remote, **options)
+def _cache(pattern, host="local", **options):
+    return host, lambda folder: load(pattern, host, folder, **options)
 
 
 _DECLARED = datasets.Features(
@@ -100,42 +98,95 @@ CACHES = {
     "missing": _cache(MEDIA, missing="skip"),
     "case_sensitive": _cache(MEDIA, case_sensitive=False),
     "decoders": _cache(MEDIA, decoders={"Raw": "uint16", "cls": "txt", "json": "bytes"}),
-    "decoding function": _cache(MEDIA, decoders={"Raw": first_byte}),
     "key_rule": _cache("folders.tar", key_rule="directory"),
     "on_error": _cache(FLAWED, on_error="skip"),
     "max_member_size": _cache(TEXT, on_error="skip", max_member_size=28),
     "references": _cache(MEDIA, media="reference"),
-    "mapped": lambda site, remote: site.load(TEXT, remote).map(doubled),
-    "folder": _folder,
+    "mapped": ("local", lambda folder: load(TEXT, folder=folder).map(doubled)),
+    "folder": ("local", lambda folder: load_folder(SHARDS / "repo", folder, split="test")),
+    "remote": _cache(MEDIA, "http"),
+    "remote, compressed": _cache(PACKED, "http"),
+    "remote, columns": _cache(MEDIA, "http", columns=["txt", "png"]),
+    "remote, references": _cache(MEDIA, "http", media="reference"),
+    "hub": _cache(MEDIA, "hub"),
+    "hub, references": _cache(MEDIA, "hub", media="reference"),
+    "lifted": _cache(MEDIA, columns={"score": "json.score", "all": "*png"}),
+    **{name: _cache(TEXT, **options) for name, options in SUBSETS.items()},
 }
-REMOTE_CACHES = ("default", "compressed", "columns", "references")
-CACHE_CASES = [(name, False) for name in CACHES] + [(name, True) for name in REMOTE_CACHES]
-EXPORTED = ("default", "references")
+
+# What is kept to count samples
 
 
-def indexed(site, remote):
-    """A shuffled stream scans its shards and keeps their indexes, here in a cache of their own."""
-    options = {"streaming": True, "shuffle": 20, "infer_samples": 5}
-    return site.load(TEXT, remote, f"indexes-{remote}", **options)
+def _counted(pattern, host, **options):
+    options |= {"streaming": True, "shuffle": 20, "infer_samples": 5}
+    return host, lambda folder: load(pattern, host, folder, **options)
 
 
-def cache_files(dataset):
-    return _versions(Path(file["filename"]) for file in dataset.cache_files)
+INDEXES = {
+    **{host: _counted(TEXT, host) for host in BASES},
+    "compressed": _counted("uneven-{0..1}.tar.gz", "local"),
+}
+VERDICTS = {
+    **{name: _counted(TEXT, "local", **options) for name, options in SUBSETS.items()},
+    "remote filter": _counted(TEXT, "http", **SUBSETS["filters"]),
+    "indexed filter": _counted("indexed/{0..4}.tar", "http", **SUBSETS["filters"]),
+    "hub filter": _counted(TEXT, "hub", **SUBSETS["filters"]),
+}
 
 
-def index_files(site, remote):
-    return _versions((site.folder / f"indexes-{remote}").rglob("*.arrow"))
+def through_shard_cache(pattern, host, folder, **options):
+    return load(pattern, host, streaming=True, shard_cache=str(STORED / folder), **options)
 
 
-def _versions(paths):
-    """Changes if a file is written again, even with the same bytes."""
-    return {str(path): (path.stat().st_ino, path.stat().st_mtime_ns) for path in paths}
+SHARD_CACHES = {
+    "whole": (TEXT, "http"),
+    "whole, compressed": (PACKED, "http"),
+    "whole, hub": (TEXT, "hub"),
+}
+
+# What is saved and written
+
+SAVED = {
+    "default": lambda: load(MEDIA),
+    "references": lambda: load(MEDIA, media="reference"),
+    "skipping": lambda: load("corrupt.tar", **SKIP),
+}
+
+
+def _labelled():
+    label = datasets.ClassLabel(names=[f"class {number}" for number in range(24)])
+    return load(MEDIA, columns=["cls", "json", "npy", "png", "flac"]).cast_column("cls", label)
+
+
+def splits_of(path):
+    """A stream knows its number of rows only from the card, the counts or the indexes."""
+    cached, streams = load_folder(path), load_folder(path, streaming=True)
+    return {
+        split: [contents(cached[split]), contents(rows), rows.info.splits[split].num_examples]
+        for split, rows in streams.items()
+    }
+
+
+def _convert(*arguments):
+    return lambda command, path: command(["convert", *arguments, "--output", str(path)])
+
+
+WRITTEN = {
+    "convert": _convert(f"{SHARDS}/{PACKED}"),
+    "write": lambda _, path: webdataset_builder.write(
+        {"train": _labelled(), "test": _labelled().select(range(5))},
+        path,
+        shard_size="50kB",
+        shuffle=True,
+    ),
+}
 
 
 # Streams
 
 # States are taken after these numbers of rows. The last three that a stream reaches are kept.
 STOPS = (1, 13, 70, 450, 1000, 4100)
+ENDLESS_ROWS = 500
 
 
 @dataclass(frozen=True)
@@ -143,7 +194,7 @@ class Stream:
     pattern: str
     options: dict = field(default_factory=dict)
     steps: Callable = lambda ds: ds
-    remote: bool = False
+    host: str = "local"
     epoch: int = 0
     join: Callable | None = None
     """Takes a list of this stream and one of other shards, before `steps`."""
@@ -152,11 +203,11 @@ class Stream:
     workers: int | None = None
     """Reads with a `StatefulDataLoader`."""
 
-    def open(self, site):
+    def open(self, **more):
         """The object that has the state."""
-        ds = site.load(self.pattern, self.remote, streaming=True, **self.options)
+        ds = load(self.pattern, self.host, streaming=True, **self.options | more)
         if self.join:
-            ds = self.join([ds, site.load(OTHER, streaming=True, **self.options)])
+            ds = self.join([ds, load(OTHER, streaming=True, **self.options)])
         ds = self.steps(ds)
         ds.set_epoch(self.epoch)
         if self.workers is None:
@@ -165,8 +216,17 @@ class Stream:
 
         return StatefulDataLoader(ds, batch_size=4, num_workers=self.workers, collate_fn=list)
 
-    def rows(self, opened):
-        return map(digest, opened.iter(self.batch_size) if self.batch_size else opened)
+    def rows(self, opened, most=None):
+        rows = opened.iter(self.batch_size) if self.batch_size else opened
+        is_endless = self.options.get("repeat")
+        return map(brief, islice(rows, most or (ENDLESS_ROWS if is_endless else None)))
+
+
+def brief(row):
+    """The keys in a row or a batch, and then a checksum that is short enough to be committed."""
+    text = digest(row)
+    checksum = f"{zlib.crc32(text.encode()):08x}"[:2]
+    return " ".join([*re.findall(r"__key__: '(\d+)'", text), checksum])
 
 
 def _mapped(ds):
@@ -194,7 +254,6 @@ def _weighted(streams):
 SHUFFLED, RANKED = {"shuffle": 25, "seed": 7}, {"rank": 1, "world_size": 3}
 # Windows of 72 MB, which are handed out in three steps.
 WIDE = {"shuffle": 600, "seed": 2}
-SKIP = {"on_error": "skip"}
 
 STEPS = {
     "map": _mapped,
@@ -241,14 +300,14 @@ STREAMS = {
     "compressed": Stream(PACKED),
     "compressed, shuffled": Stream("packed-0.tar.gz", SHUFFLED),
     "compressed, ranked": Stream(PACKED, RANKED),
-    "remote": Stream(TEXT, remote=True),
-    "remote, compressed": Stream(PACKED, remote=True),
-    "remote, shuffled": Stream(TEXT, SHUFFLED | RANKED, remote=True),
-    "remote, long": Stream("long.tar", remote=True),
-    "remote, long, batched map": Stream("long.tar", steps=_batch_mapped, remote=True),
-    "indexed, remote": Stream("indexed/{0..4}.tar", {"columns": ["cls"]}, remote=True),
+    "remote": Stream(TEXT, host="http"),
+    "remote, compressed": Stream(PACKED, host="http"),
+    "remote, shuffled": Stream(TEXT, SHUFFLED | RANKED, host="http"),
+    "remote, long": Stream("long.tar", host="http"),
+    "remote, long, batched map": Stream("long.tar", steps=_batch_mapped, host="http"),
+    "indexed, remote": Stream("indexed/{0..4}.tar", {"columns": ["cls"]}, host="http"),
     "indexed, shuffled": Stream("indexed/{0..4}.tar", SHUFFLED | RANKED),
-    "counted, remote": Stream("counted/{0..4}.tar", SHUFFLED | RANKED, remote=True),
+    "counted, remote": Stream("counted/{0..4}.tar", SHUFFLED | RANKED, host="http"),
     "long": Stream("long.tar"),
     "long, compressed": Stream("long.tar.gz"),
     "long, compressed, filter": Stream("long.tar.gz", steps=_filtered_by_column),
@@ -283,4 +342,20 @@ STREAMS = {
     "loader": Stream(TEXT, SHUFFLED, workers=0),
     "workers": Stream(TEXT, workers=2),
     "workers, shuffled": Stream(TEXT, SHUFFLED | {"world_size": 2}, _mapped, epoch=1, workers=2),
+    "hub, shuffled": Stream(TEXT, SHUFFLED, host="hub"),
+    "endless": Stream(TEXT, SHUFFLED | RANKED | {"repeat": True}),
+    "endless mixture": Stream(TEXT, SHUFFLED | {"repeat": True}, join=_weighted),
+    **{name: Stream(TEXT, options) for name, options in SUBSETS.items()},
+    **{f"shuffled, {n}": Stream(TEXT, SUBSETS[n] | SHUFFLED | RANKED) for n in ("keys", "join")},
+    "remote filter": Stream("indexed/{0..4}.tar", SUBSETS["filters"] | SHUFFLED, host="http"),
+}
+# The releases lost the buffer of this shuffle when they resumed.
+BUFFERED = Stream(TEXT, steps=lambda ds: ds.shuffle(seed=3, buffer_size=10))
+# Two ranks were stopped, and `resume` dealt what they had left to three.
+BEFORE_DEALING = Stream(TEXT, SHUFFLED | {"world_size": 2, "remainder": "keep"}, epoch=1)
+DEALT = Stream(TEXT, SHUFFLED | {"world_size": 3, "remainder": "keep"}, epoch=1)
+
+NOT_IN_FIRST_RELEASE = {
+    *("lifted", "skipping", "write", "endless", "endless mixture", "dealt"),
+    *("shuffled, keys", "shuffled, join", *VERDICTS, *SHARD_CACHES, "partial"),
 }

@@ -4,12 +4,20 @@ import tomllib
 from importlib.metadata import EntryPoint
 from pathlib import Path
 
+import pytest
+
 from tests.released import interface
+from tests.released.site import RELEASES, record
+
+
+@pytest.fixture(params=RELEASES)
+def released(request):
+    return record(request.param)
 
 
 def test_names_keep_their_signatures_and_bases(released):
     today = interface.names()
-    assert len(released["names"]) == 14
+    assert len(released["names"]) >= 14
     for name, then in released["names"].items():
         now = today[name]
         assert now["positional"][: len(then["positional"])] == then["positional"], name

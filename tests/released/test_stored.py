@@ -1,9 +1,10 @@
-"""What the release stored opens today, and gives the same rows in the same order."""
+"""The files that a release stored are found and used today, and give the same rows."""
 
 import json
-import pickle
-import re
-from itertools import islice
+import os
+import shutil
+import zlib
+from pathlib import Path
 
 import datasets
 import fsspec
@@ -11,120 +12,118 @@ import pytest
 
 import webdataset_builder
 from tests.released import programs
-from tests.released.programs import CACHE_CASES, CACHES, EXPORTED, STREAMS, contents, digest
-from tests.servers import is_shard
-from tests.support import keys
+from tests.released.programs import CACHES, INDEXES, SHARD_CACHES, VERDICTS, brief, contents
+from tests.released.site import SHARDS, each_stored, record, serving
+from webdataset_builder import ShardError
 
-local_and_remote = pytest.mark.parametrize("remote", [False, True], ids=["local", "remote"])
-
-
-def fetched(server):
-    return {r.path for r in server.requests if r.method == "GET" and is_shard(r)}
+REFERENCES = [case for case in each_stored("caches") if "references" in case[1]]
+EXPORTS = [case for case in each_stored("saved") if case[1] != "skipping"]
 
 
-@pytest.mark.parametrize(("name", "remote"), CACHE_CASES)
-def test_a_cache_is_reused(site, released, server, name, remote):
-    stored = released["caches"][name, remote]
-    dataset = CACHES[name](site, remote)
-    assert programs.cache_files(dataset) == stored["files"] != {}
-    assert not fetched(server)
-    assert contents(dataset) == stored["contents"]
+def versions(paths):
+    """They change if a file is written again, even with the same bytes."""
+    return {(path, path.stat().st_ino, path.stat().st_mtime_ns) for path in paths}
 
 
-@local_and_remote
-def test_kept_indexes_are_reused(site, released, server, remote):
-    stored = released["indexes"][remote]
-    stream = programs.indexed(site, remote)
-    assert stream.info.splits["train"].num_examples == len(stored["rows"])
-    assert "/text-4.tar" not in fetched(server)  # Inference reads the first shard, a scan all.
-    assert [digest(row) for row in stream] == stored["rows"]
-    assert programs.index_files(site, remote) == stored["files"]
-    assert len(stored["files"]) == 5
+@pytest.mark.parametrize(("release", "name"), each_stored("caches"))
+def test_a_cache_is_reused(restore, release, name):
+    folder, (host, program) = restore(release, f"caches/{name}"), CACHES[name]
+    stored = versions(folder.rglob("*.arrow"))
+    with serving(host):
+        dataset = program(folder)
+        assert set() < versions(Path(file["filename"]) for file in dataset.cache_files) <= stored
+        assert contents(dataset) == record(release)["caches"][name]
 
 
-@local_and_remote
-def test_references_open_with_fsspec(site, server, remote):
-    references = CACHES["references"](site, remote).data["png"].to_pylist()
-    embedded = CACHES["default"](site, remote).data["png"].to_pylist()
-    for reference, image in zip(references, embedded, strict=True):
-        assert reference["bytes"] is None
-        with fsspec.open(reference["path"]) as file:
-            assert file.read() == image["bytes"]
+@pytest.mark.parametrize(("release", "name"), REFERENCES)
+def test_a_reference_opens_with_fsspec_until_its_shard_changes(restore, release, name):
+    folder, (host, program) = restore(release, f"caches/{name}"), CACHES[name]
+    [cache] = folder.rglob("webdataset-train.arrow")
+    references = datasets.Dataset.from_file(str(cache)).data["png"].to_pylist()
+    images = programs.load(programs.MEDIA).data["png"].to_pylist()
+    shard = SHARDS / ("org/repo" if host == "hub" else "") / "media-0.tar"
+    data, status = shard.read_bytes(), shard.stat()
+    with serving(host):
+        dataset = program(folder)  # The load tells this process how to reach the host.
+        for reference, image in zip(references, images, strict=True):
+            with fsspec.open(reference["path"]) as file:
+                assert file.read() == image["bytes"]
+        try:
+            shard.write_bytes(data.replace(images[0]["bytes"], images[0]["bytes"][::-1]))
+            with pytest.raises(ShardError, match="changed"):
+                dataset[0]
+        finally:
+            shard.write_bytes(data)
+            os.utime(shard, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
-@pytest.mark.parametrize("name", EXPORTED)
-def test_a_saved_dataset_opens(site, released, name):
+@pytest.mark.parametrize(("release", "name"), each_stored("indexes"))
+def test_kept_indexes_count_the_samples(restore, release, name):
+    (host, program), rows = INDEXES[name], record(release)["indexes"][name]
+    with serving(host):
+        stream = program(folder := restore(release, f"indexes/{name}"))
+        assert (len(stream), sorted(map(brief, stream))) == (len(rows), rows)
+
+        # Only a load that reads the stored files can be misled by them.
+        shutil.rmtree(folder)
+        restore(release, f"indexes/{name}")
+        shortest, *others = sorted(folder.rglob("*.arrow"), key=os.path.getsize)
+        for path in others:
+            shutil.copy(shortest, path)
+        assert len(program(folder)) < len(rows)
+
+
+@pytest.mark.parametrize(("release", "name"), each_stored("verdicts"))
+def test_kept_verdicts_choose_the_samples(restore, release, name):
+    (host, program), rows = VERDICTS[name], record(release)["verdicts"][name]
+    with serving(host):
+        stream = program(folder := restore(release, f"verdicts/{name}"))
+        assert (len(stream), sorted(map(brief, stream))) == (len(rows), rows)
+
+        # Only a load that reads the stored files can be misled by them.
+        shutil.rmtree(folder)
+        for path in restore(release, f"verdicts/{name}").rglob("*.json.z"):
+            verdict = json.loads(zlib.decompress(path.read_bytes()))
+            verdict["kept"] = "f" * len(verdict["kept"])
+            path.write_bytes(zlib.compress(json.dumps(verdict).encode()))
+        assert len(program(folder)) == 152 > len(rows)
+
+
+@pytest.mark.parametrize(("release", "name"), each_stored("shard caches"))
+def test_whole_shards_are_read_from_the_shard_cache(restore, release, name):
+    folder, (pattern, host) = restore(release, f"shard caches/{name}"), SHARD_CACHES[name]
+    size = sum(map(os.path.getsize, folder.rglob("whole")))
+    with serving(host) as server:
+        rows = list(map(brief, programs.through_shard_cache(pattern, host, folder)))
+    assert rows == record(release)["shard caches"][name]
+    assert server.bytes_sent < size / 10
+
+
+@pytest.mark.parametrize(("release", "name"), each_stored("partial shard caches"))
+def test_the_holes_of_unfinished_shards_are_not_read_as_data(restore, release, name):
+    folder = restore(release, f"partial shard caches/{name}")
+    with serving("http"):
+        rows = list(map(brief, programs.through_shard_cache("indexed/{0..4}.tar", "http", folder)))
+    assert rows == record(release)["partial shard caches"][name]
+
+
+@pytest.mark.parametrize(("release", "name"), each_stored("saved"))
+def test_a_saved_dataset_is_known_as_ours(restore, release, name):
+    """Anyone else's would have its JSON rounded, and would raise at a corrupt image."""
     webdataset_builder.register()
-    dataset = datasets.load_from_disk(site.folder / f"{name}-saved")
-    assert contents(dataset) == released["exports"][name]
+    dataset = datasets.load_from_disk(restore(release, f"saved/{name}") / "saved")
+    assert contents(dataset) == record(release)["saved"][name]
 
 
-@pytest.mark.parametrize("name", EXPORTED)
-def test_a_parquet_export_opens(site, released, name, streaming):
+@pytest.mark.parametrize(("release", "name"), EXPORTS)
+def test_a_parquet_export_opens(restore, release, name, streaming):
     webdataset_builder.register()
-    files = str(site.folder / f"{name}.parquet")
+    files = str(restore(release, f"saved/{name}") / "saved.parquet")
     dataset = datasets.load_dataset("parquet", data_files=files, split="train", streaming=streaming)
-    assert contents(dataset) == released["exports"][name]
+    assert contents(dataset) == record(release)["saved"][name]
 
 
-@pytest.fixture(params=STREAMS)
-def stream_name(request):
-    if STREAMS[request.param].remote:
-        request.getfixturevalue("server")
-    return request.param
-
-
-def test_a_stream_keeps_its_order_and_resumes(site, released, stream_name):
-    stream, stored = STREAMS[stream_name], released["streams"][stream_name]
-    opened, rows = stream.open(site), stored["rows"]
-    *earlier, last = stored["states"]
-    # The first pass and the last resume cover every row between them.
-    assert list(islice(stream.rows(opened), last)) == rows[:last]
-    for stop in earlier:
-        opened.load_state_dict(pickle.loads(stored["states"][stop]))
-        assert list(islice(stream.rows(opened), 11)) == rows[stop : stop + 11], stop
-    # A job that has run on for a few rows is stopped again, with a state of today's.
-    opened.load_state_dict(opened.state_dict())
-    assert list(islice(stream.rows(opened), 11)) == rows[earlier[-1] + 11 : earlier[-1] + 22]
-    opened.load_state_dict(pickle.loads(stored["states"][last]))
-    assert list(stream.rows(opened)) == rows[last:]
-
-
-def test_the_states_lie_where_resuming_is_hard(released):
-    def checkpoint(name, stop):
-        """Version 1: rows delivered, lap, each lane's position, window, its steps, its rows."""
-        state = json.dumps(pickle.loads(released["streams"][name]["states"][stop]))
-        return json.JSONDecoder().raw_decode(state.rpartition('"checkpoint": ')[2])[0]
-
-    _, _, [[_, _, offset, *_]], *_ = checkpoint("large", 450)
-    assert offset > 16 << 20
-    *_, window, steps, rows = checkpoint("large, shuffled", 1000)
-    assert (window, steps, rows) == (1, 3, 200)
-    _, lap, *_ = checkpoint("bad samples, ranked", 70)
-    assert lap == 1  # Rows are being repeated, to make up for the skipped ones.
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        "plain, later epoch",
-        "shuffled, later epoch",
-        "shuffled, one shard",
-        "map",
-        "loader",
-        "workers",
-    ],
-)
-def test_a_state_is_dealt_to_other_ranks(site, released, name):
-    stream, stored = STREAMS[name], released["streams"][name]
-    for stop, state in stored["states"].items():
-        options = {"world_size": 2, "remainder": "keep", "resume": [pickle.loads(state)]}
-        found = []
-        for rank in range(2):
-            dataset = site.load(
-                stream.pattern, streaming=True, rank=rank, **options, **stream.options
-            )
-            dataset.set_epoch(stream.epoch)
-            found += keys(dataset)
-        due = re.findall(r"__key__: '(\d+)'", " ".join(stored["rows"][stop:]))
-        assert sorted(found) == sorted(due), stop
+@pytest.mark.parametrize(("release", "name"), each_stored("written"))
+def test_a_written_folder_opens(restore, release, name):
+    folder = restore(release, f"written/{name}")
+    assert programs.splits_of(folder) == record(release)["written"][name]
