@@ -7,15 +7,15 @@ import argparse
 import json
 import sys
 import tempfile
-from collections.abc import Callable, Iterable
-from dataclasses import asdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from benchmarks import report
 from benchmarks.harness import Harness
 from benchmarks.jobs import CONTENDERS, DEFAULT_GROUPS, GROUPS, JOBS
-from benchmarks.model import Job, Result
-from benchmarks.processes import Processes
+from benchmarks.model import Job, Result, Side
+from benchmarks.processes import BESIDE, Processes
 from benchmarks.workloads import WORKLOADS, WrongScaleError
 
 TMPFS = Path("/dev/shm")
@@ -52,6 +52,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--jobs", type=names(["all", *GROUPS, *JOBS]), help="jobs or groups, by commas; or all")
     add("--workloads", type=names(WORKLOADS), help=", ".join(WORKLOADS))
     add("--contenders", type=names(CONTENDERS), help=", ".join(CONTENDERS))
+    add("--beside", metavar="REVISION", help="also run our sides as they were at this Git revision")
     add("--dali-python", type=Path, metavar="PATH", help="a Python with DALI, to include DALI")
     add("--json", type=Path, metavar="FILE", help="also write the results here")
     add("--verbose", action="store_true", help="show the contenders' output and tracebacks")
@@ -74,8 +75,17 @@ def chosen_jobs(wanted: Iterable[str]) -> list[Job]:
     ]
 
 
+def chosen_sides(job: Job, args: argparse.Namespace) -> Iterator[Side]:
+    for side in job.sides:
+        if side.contender in args.contenders:
+            yield side
+            if side.contender == "ours" and args.beside:
+                label = args.beside if side.name == "ours" else f"{args.beside}: {side.name}"
+                yield replace(side, contender=BESIDE, label=label)
+
+
 def run_job(harness: Harness, job: Job, args: argparse.Namespace) -> list[Result]:
-    sides = [side for side in job.sides if side.contender in args.contenders]
+    sides = list(chosen_sides(job, args))
     return [
         result
         for workload in job.workloads or ("simulated",)
@@ -119,6 +129,8 @@ def main() -> int:
         tempfile.TemporaryDirectory(dir=TMPFS if TMPFS.is_dir() else None) as in_memory,
         Processes(Path(in_memory, "run"), dali_python, verbose=args.verbose) as processes,
     ):
+        if args.beside:
+            processes.unpack(args.beside)
         data = (args.data or Path(on_disk)).resolve()
         harness = Harness(processes, data, Path(in_memory, "run"), args.scale, args.repeat)
         try:
