@@ -69,8 +69,9 @@ class Chain:
         self.columns = list(self.dataset.features)
         self.story = [source]
         self.format = None
+        self.was_formatted = False
         self.is_ordered = self.resumes = True
-        self.is_batched = self.is_left_raw = self.ignores_casts = False
+        self.is_batched = self.stock_is_wrong = self.ignores_casts = False
         for _ in range(length):
             self.step()
 
@@ -80,6 +81,7 @@ class Chain:
         name = self.random.choice([n for n in names if self.is_ordered or n.startswith("any_")])
         if not self.is_batched or name in ("any_format", "ordered_take", "any_repeat"):
             self.story.append(name.partition("_")[2])
+            self.was_formatted |= self.format is not None and name != "any_format"
             result = getattr(self, name)(self.dataset)
             self.dataset = self.dataset if result is None else result
 
@@ -153,12 +155,18 @@ class Chain:
             ("png", datasets.Image(decode=False)),
         ]
         name, feature = self.pick(*casts)
-        if self.ignores_casts:
+        if name not in self.columns or not ds.features:
             return None
-        return ds.cast_column(name, feature) if name in self.columns and ds.features else None
+        self.note_cast(ds)
+        return ds.cast_column(name, feature)
+
+    def note_cast(self, ds):
+        """After a filter, or a map with features, stock casts the features but not the rows."""
+        self.stock_is_wrong |= self.streaming and (self.ignores_casts or ds._ex_iterable.is_typed)
 
     def any_decode(self, ds):
-        if self.streaming and ds.features and not self.ignores_casts:
+        if self.streaming and ds.features:
+            self.note_cast(ds)
             return ds.decode(self.pick(True, False), 0)
         return None
 
@@ -234,11 +242,14 @@ class Chain:
         self.format = self.format if self.format == other.format else None
         self.is_ordered &= other.is_ordered
         self.resumes &= other.resumes
+        self.was_formatted |= other.was_formatted
         self.ignores_casts |= other.ignores_casts
         pair = [ds, other.dataset][:: self.pick(1, -1)]
         if self.streaming:
             # Whenever a decoded one comes first, stock neither decodes nor pads the other's rows.
-            self.is_left_raw |= other.is_left_raw or any(d._ex_iterable.is_typed for d in pair)
+            self.stock_is_wrong |= other.stock_is_wrong or any(
+                d._ex_iterable.is_typed for d in pair
+            )
         return pair
 
 
@@ -258,7 +269,7 @@ def in_key_order(value):
     return list(map(in_key_order, value)) if isinstance(value, list) else value
 
 
-def observed(folder, seed):
+def observed(folder, seed, check=None):
     """The story of one chain, and its results or the error that it ended in."""
     random_ = random.Random(seed)
     streaming, source = random_.random() < 0.8, random_.choice(SHARD_SETS)
@@ -286,7 +297,9 @@ def observed(folder, seed):
             found["resumes"] = head + list(items()) == found["items"]
         if not chain.is_ordered:
             found["items"].sort(key=lambda item: repr(in_key_order(item)))
-        found["is_left_raw"] = chain.is_left_raw
+        found["stock_is_wrong"] = chain.stock_is_wrong
+        if check and not (chain.is_batched or chain.was_formatted):
+            check(dataset.with_format(None))
     except Exception as error:
         return " > ".join(chain.story), error
     return " > ".join(chain.story), found

@@ -1,8 +1,11 @@
 """Whatever chain of steps works with stock's builder gives the same result with ours.
 
+Where stock's rows belie its features, the oracle is the data that the shards were written from.
+
 `WEBDATASET_CHAINS=5000` tries that many chains, and `5000+100` the hundred after them.
 """
 
+import io
 import json
 import os
 import pickle
@@ -12,6 +15,7 @@ import sys
 
 import datasets
 import numpy as np
+import PIL.Image
 import pytest
 
 import webdataset_builder
@@ -54,9 +58,25 @@ def difference(found, expected):
     if expected.get("resumes") and not found["resumes"]:
         return "does not resume"
     items = found["items"], expected["items"]
-    if expected["is_left_raw"]:
+    if expected["stock_is_wrong"]:
         items = (sorted(map(keys_in, side)) for side in items)
     return next((f"{a}\nnot {b}" for a, b in zip(*items, strict=True) if a != b), None)
+
+
+def assert_true_to_source(dataset):
+    """Each label and image is the one that was written, as the features say that it is."""
+    for row in dataset if dataset.features else ():
+        if not (key := row.get("__key__")):
+            continue
+        if (label := row.get("cls")) is not None:
+            kind = {"str": str, "int": int, "flo": float}[dataset.features["cls"].dtype[:3]]
+            assert (type(label), float(label)) == (kind, int(key))
+        feature = dataset.features.get("png")
+        if isinstance(feature, datasets.Image) and (image := row["png"]) is not None:
+            image = image if feature.decode else PIL.Image.open(io.BytesIO(image["bytes"]))
+            source = PIL.Image.open(io.BytesIO(image_bytes(int(key), (5, 2))))
+            assert image.mode == ((feature.decode and feature.mode) or image.mode)
+            assert image.tobytes() == source.convert(image.mode).tobytes()
 
 
 def keys_in(item):
@@ -76,6 +96,6 @@ def test_random_chains(tmp_path, monkeypatch):
     failures = [
         f"seed {seed}: {story}\n{problem}"
         for seed, (story, result) in expected.items()
-        if (problem := difference(observed(str(tmp_path), seed)[1], result))
+        if (problem := difference(observed(str(tmp_path), seed, assert_true_to_source)[1], result))
     ]
     assert not failures, f"{len(failures)} of {len(expected)}:\n" + "\n".join(failures)

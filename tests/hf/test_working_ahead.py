@@ -24,8 +24,8 @@ def test_sound_is_decoded_ahead_only_for_a_loop_that_reads_it(tmp_path):
     members = {f"{number:02d}.flac": sound_bytes(number) for number in range(40)}
     stream = ours(write_tar(tmp_path / "a.tar", members), streaming=True, num_threads=1)
     unread = [row["flac"] for row in stream]
-    assert not any(sound._sound for sound in unread)
-    read = [(row["flac"]._sound is not None, row["flac"]["array"]) for row in stream]
+    assert not any(sound._items for sound in unread)
+    read = [(row["flac"].nbytes > 0, row["flac"]["array"]) for row in stream]
     assert [was_ahead for was_ahead, _ in read[::39]] == [False, True]
     np.testing.assert_array_equal([array for _, array in read], [s["array"] for s in unread])
 

@@ -9,6 +9,7 @@ from tests.media.flawed import FRAMES, LENGTH_FIELDS, SAMPLES, WAVE, piped, soun
 from tests.support import sound_bytes
 from webdataset_builder._media.audio import (
     FRAMES_AT_ONCE,
+    for_ffmpeg,
     read_lossless_sound,
     read_sound,
     write_sound,
@@ -34,7 +35,7 @@ def test_lossless_sound_is_torchcodecs(kind, channels):
     soundfile.write(file, wave, 8000, subtype, format=format)
     expected = AudioDecoder(file.getvalue()).get_all_samples().data.numpy().mean(axis=0)
     result = read_lossless_sound(file.getvalue(), None)
-    np.testing.assert_array_equal(result.array, expected, strict=True)
+    np.testing.assert_array_equal(result.mono(), expected, strict=True)
 
 
 @pytest.mark.parametrize(
@@ -50,8 +51,8 @@ def test_resampling_keeps_the_tone():
     def tone(rate):
         return np.sin(2 * np.pi * 440 * np.arange(rate) / rate)
 
-    result = read_sound(io.BytesIO(write_sound(tone(16_000), 16_000)), 8000)
-    np.testing.assert_allclose(result.array[100:-100], tone(8000)[100:-100], atol=1e-3)
+    result = read_sound(write_sound(tone(16_000), 16_000)).converted(8000)
+    np.testing.assert_allclose(result.mono()[100:-100], tone(8000)[100:-100], atol=1e-3)
 
 
 def by_ffmpeg(data):
@@ -59,14 +60,14 @@ def by_ffmpeg(data):
 
 
 def assert_both_readers_give(data, expected):
-    np.testing.assert_array_equal(read_sound(io.BytesIO(data), None).array, expected, strict=True)
-    np.testing.assert_array_equal(read_lossless_sound(data, None).array, expected, strict=True)
+    np.testing.assert_array_equal(read_sound(data).mono(), expected, strict=True)
+    np.testing.assert_array_equal(read_lossless_sound(data, None).mono(), expected, strict=True)
 
 
 def assert_refused(data):
     assert read_lossless_sound(data, None) is None
     with pytest.raises(ValueError, match="install torchcodec"):
-        read_sound(io.BytesIO(data), None)
+        read_sound(data)
 
 
 @pytest.mark.parametrize("length", [0, -1, 0x7FFFF000])
@@ -80,10 +81,11 @@ def test_sound_that_was_written_to_a_pipe(format):
     assert_both_readers_give(piped(f"-f {format}"), SAMPLES)
 
 
-@pytest.mark.parametrize("format", [name for name in LENGTH_FIELDS if name != "W64"])
-def test_a_length_that_is_too_small_fares_as_in_ffmpeg(format):
+@pytest.mark.parametrize("format", LENGTH_FIELDS)
+def test_a_length_that_is_too_small(format):
     data = stating(format, 4000)
-    assert_both_readers_give(data, by_ffmpeg(data))
+    assert_both_readers_give(data, SAMPLES)
+    np.testing.assert_array_equal(by_ffmpeg(for_ffmpeg(data)), SAMPLES)
 
 
 @pytest.mark.parametrize("frames", [0, FRAMES - 1])
@@ -96,6 +98,8 @@ def test_what_follows_the_sound_is_no_sound():
     info = b"LIST\x10\0\0\0INFOINAM\4\0\0\0abc\0"
     assert_both_readers_give(sound("WAV") + info, SAMPLES)
     assert_both_readers_give(sound("WAV", WAVE[:0]) + info, SAMPLES[:0])
+    for trailer in b"TAG" + bytes(125), b"ID3\3" + 40 * b"x", bytes(512), info[:-3], b"\n":
+        assert_both_readers_give(sound("WAV") + trailer, SAMPLES)
     assert_both_readers_give(sound("FLAC") + b"TAG" + bytes(125), SAMPLES)
     marker = b"junk" + bytes(12) + (64).to_bytes(8, "little") + b"x" * 40
     assert_both_readers_give(sound("W64") + marker, SAMPLES)
@@ -130,13 +134,13 @@ def test_a_short_or_empty_result_is_refused():
 def test_lossy_sound_without_a_length_is_read_to_its_end(arguments):
     loud_then_silent = WAVE * (np.arange(FRAMES) < 4000)[:, None]
     data = piped(arguments, loud_then_silent)
-    np.testing.assert_allclose(read_sound(io.BytesIO(data), None).array, by_ffmpeg(data), atol=1e-3)
+    np.testing.assert_allclose(read_sound(data).mono(), by_ffmpeg(data), atol=1e-3)
 
 
 @pytest.mark.parametrize("subtype", ["ULAW", "IMA_ADPCM"])
 def test_an_unfinished_wav_that_is_not_pcm(subtype):
-    whole = read_sound(io.BytesIO(sound("WAV", subtype=subtype)), None).array
-    mended = read_sound(io.BytesIO(stating("WAV", 0, subtype)), None).array
+    whole = read_sound(sound("WAV", subtype=subtype)).mono()
+    mended = read_sound(stating("WAV", 0, subtype)).mono()
     np.testing.assert_array_equal(mended, whole)
     assert len(whole) >= FRAMES
 
@@ -146,11 +150,11 @@ def test_whole_sound_is_what_soundfile_reads(format):
     for frames in 1001, 1152, 1700, FRAMES:
         data = sound(format, WAVE[:frames])
         expected = soundfile.read(io.BytesIO(data), dtype="float32")[0].mean(axis=1)
-        np.testing.assert_allclose(read_sound(io.BytesIO(data), None).array, expected, atol=1e-6)
+        np.testing.assert_allclose(read_sound(data).mono(), expected, atol=1e-6)
 
 
 @pytest.mark.parametrize("format", ["WAV", "FLAC"])
 def test_sound_that_is_longer_than_a_block(format):
     wave = np.resize(WAVE[:, 0], FRAMES_AT_ONCE + 5)
     result = read_lossless_sound(sound(format, wave), None)
-    np.testing.assert_array_equal(result.array * 32768, wave)
+    np.testing.assert_array_equal(result.mono() * 32768, wave)

@@ -118,7 +118,7 @@ def test_images_of_every_mode_keep_their_pixels(tmp_path):
     write(({"image": image} for image in images), tmp_path / "out")
 
     def pixels(image):
-        return image.mode, image.size, image.tobytes(), image.getpalette()
+        return image.mode.replace("16B", "16"), np.asarray(image).tolist(), image.getpalette()
 
     assert list(map(pixels, load(tmp_path / "out")["image.png"])) == list(map(pixels, images))
 

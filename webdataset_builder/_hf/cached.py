@@ -2,8 +2,10 @@
 
 import copy
 import json
+import numbers
 import re
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import replace
 from functools import wraps
 from typing import Any
@@ -12,25 +14,25 @@ import datasets
 import pyarrow as pa
 
 from .._columns.types import MEDIA_STORAGE
-from .._errors import WebDatasetError
 from .._index.references import embedded
 from .._tar.keys import KEY, URL
 from . import internals
-from .features.adoption import adopt, as_export, origin_of
-from .features.base import Json, Origin, leaves, map_leaves, recast
-from .features.media import Image, OurMedia, is_stored
-from .internals import Stock, Wrappers
-from .rows.decoding import decode_all, decode_in_order, name_sample, name_sample_in, pace_for
-from .rows.resizing import (
-    decode_list,
-    is_list_of_images,
-    resizes,
-    resizing_columns,
-    unresized,
-    with_resizing,
+from .features.adoption import (
+    adopt,
+    as_export,
+    columns_with_keywords,
+    has_keywords,
+    origin_of,
+    with_keywords,
 )
-from .rows.tensors import FAST_FORMATS, Tensors
-from .rows.values import change_media, holds_media, json_as_text
+from .features.base import Json, Origin, leaves, map_leaves, recast
+from .features.encoded import Tokens
+from .features.media import Image, OurMedia
+from .internals import Stock, Wrappers
+from .rows.decoding import ROWS_AT_ONCE, Decoder, encoded_rows
+from .rows.lazy_rows import with_one_draw
+from .rows.tensors import ARRAY_FORMATS, Tensors, on_own_device
+from .rows.values import Row, change_media, holds_media, json_as_text, map_media
 
 # A saved dataset of ours describes its version so, followed by the JSON list of the columns that
 # were loaded with on_error="skip". Saved features are stock's, and have no room for a mark.
@@ -54,44 +56,26 @@ class Features(datasets.Features):
     def __reduce__(self) -> tuple[Any, ...]:
         return Features, (dict(self),)
 
-    def decode_example(self, example: Any, *arguments: Any, **keywords: Any) -> Any:
+    def decode_example(self, example: Any, token_per_repo_id: Tokens = None) -> Any:
         if list(example) == list(self) and not any(map(internals.require_decoding, self.values())):
             return dict(example)
-        lists = [name for name in example if is_list_of_images(self.get(name))]
-        try:
-            others = {**example, **dict.fromkeys(lists)} if lists else example
-            decoded = super().decode_example(others, *arguments, **keywords)
-            return decoded | {name: decode_list(example[name], self[name]) for name in lists}
-        except WebDatasetError as error:
-            name_sample(error, example)
-            raise
+        batch = {name: [example[name]] for name in self if name in example}
+        return {name: one for name, (one,) in self.decode_batch(batch, token_per_repo_id).items()}
 
-    def decode_column(self, column: Any, column_name: str, *arguments: Any, **keywords: Any) -> Any:
-        if self._suits_threads(column_name, column):
-            return self._decoded(column_name, column)
-        return super().decode_column(column, column_name, *arguments, **keywords)
+    def decode_column(self, column: Any, column_name: str, token_per_repo_id: Tokens = None) -> Any:
+        return self.decode_batch({column_name: column}, token_per_repo_id)[column_name]
 
-    def decode_batch(self, batch: Any, *arguments: Any, **keywords: Any) -> Any:
-        ours = [name for name in batch if self._suits_threads(name, batch[name])]
-        others = {name: batch[name] for name in batch if name not in ours}
-        decoded = super().decode_batch(others, *arguments, **keywords)
-        try:
-            decoded |= {name: self._decoded(name, batch[name]) for name in ours}
-        except WebDatasetError as error:
-            name_sample_in(error, batch)
-            raise
+    def decode_batch(self, batch: Any, token_per_repo_id: Tokens = None) -> Any:
+        media = {name: self[name] for name in batch if _holds_only_media(self[name])}
+        decoded = Decoder(media, token_per_repo_id).batch(batch) if media else {}
+        others = {name: batch[name] for name in batch if name not in decoded}
+        decoded |= super().decode_batch(others, token_per_repo_id)
         return {name: decoded[name] for name in batch}
 
-    def _decoded(self, name: str, column: Any) -> list[Any]:
-        if is_list_of_images(self[name]):
-            return [decode_list(items, self[name]) for items in column]
-        return decode_all(list(column), self[name])
 
-    def _suits_threads(self, name: str, column: Any) -> bool:
-        if is_list_of_images(self.get(name)):
-            return True
-        is_ours = isinstance(self.get(name), OurMedia) and self[name].decode
-        return is_ours and all(value is None or is_stored(value) for value in column)
+def _holds_only_media(feature: Any) -> bool:
+    """JSON beside media in one column is left to `datasets`, which decodes both."""
+    return holds_media(feature) and not any(isinstance(f, datasets.Json) for f in leaves(feature))
 
 
 def _handing_down(name: str) -> Callable[..., Any]:
@@ -118,48 +102,88 @@ class Dataset(datasets.Dataset):
 
     def __iter__(self) -> Iterator[Any]:
         """Stock decodes one row at a time. A user's transform may not expect threads."""
-        decodes = len(self) and self.format["type"] in (None, *FAST_FORMATS)
-        shown = (
-            {name: self.info.features[name] for name in self.format["columns"]} if decodes else {}
-        )
-        if images := [name for name, f in shown.items() if isinstance(f, Image) and f.decode]:
-            examples = [self.data[name][0].as_py() for name in images]
-            pace = pace_for(examples, shown[images[0]].origin)
-            if pace.threads > 1:
-                return decode_in_order(self.__getitem__, range(len(self)), pace)
+        is_plain = self._format_type in (None, *ARRAY_FORMATS)
+        media = self._shown(lambda f: has_keywords(f) or (isinstance(f, Image) and f.decode))
+        if is_plain and (media or self._format_type == "jax"):
+            return self._rows(media)
         rows: Iterator[Any] = super().__iter__()
         return rows
 
+    @wraps(datasets.Dataset.iter)
+    def iter(
+        self, batch_size: int, drop_last_batch: bool = False, *more: Any, **keywords: Any
+    ) -> Any:
+        if self._formats_itself() and not (more or keywords):
+            stop = len(self) - (len(self) % batch_size if drop_last_batch else 0)
+            return (self[start : start + batch_size] for start in range(0, stop, batch_size))
+        return super().iter(batch_size, drop_last_batch, *more, **keywords)
+
     def _getitem(self, key: Any, **keywords: Any) -> Any:
-        """Resized images go straight into a batch of tensors. The parent converts the rest."""
-        is_fast = self._format_type in FAST_FORMATS and isinstance(key, list | slice | range)
-        if keywords or not is_fast or self._format_kwargs or self._output_all_columns:
+        """Media with keywords are decoded straight into tensors. The parent converts the rest."""
+        if keywords or isinstance(key, str) or not self._formats_itself():
             return super()._getitem(key, **keywords)
-        features, shown = self.info.features, self.format["columns"]
-        fused = [n for n in shown if isinstance(features[n], Image) and resizes(features[n])]
-        table = fused and super()._getitem(key, format_type="arrow", format_columns=None)
-        if not (table and all(features[name].decode for name in fused)):
-            return super()._getitem(key)
-        batch = super()._getitem(key, format_columns=[n for n in shown if n not in fused])
-        batch |= Tensors(self._format_type, None).columns(table, features, fused)
-        return {name: batch[name] for name in features if name in batch}
+        media, tensors = (
+            self._shown(has_keywords),
+            Tensors(self._format_type, **self._format_kwargs),
+        )
+        rest = self._without(media)._getitem(key)
+        columns = Decoder(media, None, tensors).table(self._table(key))
+        columns = {name: tensors.value(column) for name, column in columns.items()}
+        is_row = isinstance(key, numbers.Integral)
+        return self._in_order(rest | {n: c[0] if is_row else c for n, c in columns.items()})
+
+    def _rows(self, media: dict[str, Any]) -> Iterator[Row]:
+        tensors = Tensors(self._format_type, **self._format_kwargs) if self._format_type else None
+        decoder, rest = Decoder(media, None, tensors), iter(self._without(media))
+        read = media | {name: None for name in (KEY, URL) if name in self.info.features}
+        for start in range(0, len(self), ROWS_AT_ONCE):
+            for rows in encoded_rows(self._table(slice(start, start + ROWS_AT_ONCE)), read):
+                with closing(decoder.rows(rows)) as decoded:
+                    for row in decoded:
+                        row = {n: tensors.value(row[n]) if tensors else row[n] for n in media}
+                        yield self._in_order(next(rest) | row)
+
+    def _formats_itself(self) -> bool:
+        is_arrays = self._format_type in ARRAY_FORMATS
+        return is_arrays and (self._format_type == "jax" or bool(self._shown(has_keywords)))
+
+    def _shown(self, test: Callable[[Any], bool]) -> dict[str, Any]:
+        """The features that pass the test, of the columns that the format applies to."""
+        names = self.info.features if self._format_columns is None else self._format_columns
+        return {n: self.info.features[n] for n in names if test(self.info.features[n])}
+
+    def _without(self, media: dict[str, Any]) -> Any:
+        """This dataset in the parent's class, with a format that leaves these columns out."""
+        others = [name for name in self._shown(lambda _: True) if name not in media]
+        options = on_own_device(self._format_type, self._format_kwargs)
+        return recast(self, datasets.Dataset, _format_columns=others, _format_kwargs=options)
+
+    def _table(self, key: Any) -> pa.Table:
+        return super()._getitem(key, format_type="arrow", format_columns=None, format_kwargs=None)
+
+    def _in_order(self, item: Row) -> Row:
+        return {name: item[name] for name in self.info.features if name in item}
 
     @wraps(datasets.Dataset.batch)
     def batch(self, *arguments: Any, **keywords: Any) -> Any:
+        def in_a_batch(leaf: Any) -> Any:
+            is_ours = isinstance(leaf, OurMedia)
+            return recast(leaf, type(leaf), batch_axes=leaf.batch_axes + 1) if is_ours else leaf
+
         batched = super().batch(*arguments, **keywords)
-        for name, feature in resizing_columns(self.info.features).items():
-            if isinstance(feature, Image):
-                images = recast(feature, type(feature), is_frame=False)
-                batched.info.features[name] = datasets.List(images)
+        for name, feature in columns_with_keywords(self.info.features).items():
+            batched.info.features[name] = datasets.List(map_leaves(feature, in_a_batch))
         return batched
 
     @wraps(datasets.Dataset.map)
-    def map(self, *arguments: Any, **keywords: Any) -> Any:
+    def map(self, function: Any = None, *arguments: Any, **keywords: Any) -> Any:
         if any(isinstance(feature, Json) for feature in leaves(self.info.features)):
             _require(_WRITE, "`map` would round the numbers in Json columns", "use a stream")
-        mapped = super().map(*arguments, **keywords)
-        resizing = resizing_columns(keywords.get("features") or self.info.features)
-        return _claim(_resizing(mapped, resizing), _origins(self.info.features))
+        if function and len(drawn := columns_with_keywords(self.info.features)) > 1:
+            function = with_one_draw(function, list(drawn))
+        mapped = super().map(function, *arguments, **keywords)
+        columns = columns_with_keywords(keywords.get("features") or self.info.features)
+        return _claim(_with_keywords(mapped, columns), _origins(self.info.features))
 
     @wraps(datasets.Dataset.save_to_disk)
     def save_to_disk(self, *arguments: Any, **keywords: Any) -> Any:
@@ -167,7 +191,8 @@ class Dataset(datasets.Dataset):
             name for name, o in _origins(self.info.features).items() if o.on_error == "skip"
         ]
         version, fingerprint = self.info.version, self._fingerprint
-        if resizes(self.info.features):  # What is saved gives other images, so it is another.
+        if has_keywords(self.info.features):
+            # The saved copy lacks the keywords, so it must not share our cached `map` results.
             self._fingerprint = internals.Hasher.hash([fingerprint, "saved"])
         self.info.version = replace(
             version or datasets.Version("0.0.0"), description=SAVED_MARK + json.dumps(skipping)
@@ -239,7 +264,7 @@ def _saved_by_us(dataset: Any) -> list[str] | None:
 
 
 def _concatenate(stock: Stock, dsets: list[Any], *arguments: Any, **keywords: Any) -> Any:
-    """A join rebuilds its features from the Arrow schema, in stock's classes."""
+    """Concatenating rebuilds the features from the Arrow schema, in stock's classes."""
     if not any(isinstance(dataset, Dataset) for dataset in dsets):
         return stock(dsets, *arguments, **keywords)
     origins: dict[str, Origin] = {}
@@ -251,28 +276,28 @@ def _concatenate(stock: Stock, dsets: list[Any], *arguments: Any, **keywords: An
                 raise ValueError(
                     f"Only some of these datasets skip the corrupt members of {name!r}, and a "
                     "cached column has one policy. Load them all with the same on_error, cast "
-                    "another builder's dataset to the features of ours, or join them as streams."
+                    "another builder's dataset to the features of ours, or combine them as streams."
                 )
             origins[name] = replace(known, grants=known.grants | origin.grants)
-    resizing = {n: f for d in dsets for n, f in resizing_columns(d.info.features).items()}
-    joined = stock([_resizing(d, resizing) for d in dsets], *arguments, **keywords)
-    return _claim(_resizing(joined, resizing), origins)
+    columns = {n: f for d in dsets for n, f in columns_with_keywords(d.info.features).items()}
+    combined = stock([_with_keywords(d, columns) for d in dsets], *arguments, **keywords)
+    return _claim(_with_keywords(combined, columns), origins)
 
 
-def _resizing(dataset: Any, columns: dict[str, Any]) -> Any:
-    """The dataset with the keywords of these columns on its plain images of the same names."""
+def _with_keywords(dataset: Any, columns: dict[str, Any]) -> Any:
+    """The dataset with the keywords of these columns on its plain media of the same names."""
     if columns:
         dataset = copy.copy(dataset)
         dataset._info = dataset.info.copy()
-        dataset.info.features = with_resizing(dataset.info.features, columns)
+        dataset.info.features = with_keywords(dataset.info.features, columns)
     return dataset
 
 
 def _write_exactly(stock: Stock, self: Any, *arguments: Any, **keywords: Any) -> Any:
-    """The writer would store resized images, and round JSON. We hand it members and strings."""
+    """The writer would store media as their keywords shaped them, and would round JSON."""
     feature = self.type or self.try_type
-    if resizes(feature) and isinstance(self.data, list):
-        self.data = unresized(self.data)
+    if has_keywords(feature) and isinstance(self.data, list):
+        self.data = [map_media(value, feature, _to_store) for value in self.data]
     if any(isinstance(leaf, Json) for leaf in leaves(feature)):
         string = datasets.Value("string")
         strings = map_leaves(feature, lambda leaf: string if isinstance(leaf, Json) else leaf)
@@ -282,6 +307,10 @@ def _write_exactly(stock: Stock, self: Any, *arguments: Any, **keywords: Any) ->
             self.get_inferred_type = lambda: feature
             return internals.cast_array_to_feature(array, feature)
     return stock(self, *arguments, **keywords)
+
+
+def _to_store(value: Any, feature: Any, _: object) -> Any:
+    return feature.to_store(value) if has_keywords(feature) else value
 
 
 def _embed_references(stock: Stock, array: Any, *arguments: Any, **keywords: Any) -> Any:

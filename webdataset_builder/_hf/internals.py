@@ -22,6 +22,7 @@ from datasets.features.features import (
 )
 from datasets.fingerprint import Hasher
 from datasets.formatting import get_formatter
+from datasets.formatting.formatting import LazyDict, LazyRow
 from datasets.iterable_dataset import ExamplesIterable
 from datasets.table import cast_array_to_feature
 from datasets.utils.file_utils import hash_url_to_filename
@@ -32,6 +33,8 @@ __all__ = [
     "DatasetGenerationError",
     "Hasher",
     "Key",
+    "LazyDict",
+    "LazyRow",
     "cast_array_to_feature",
     "cast_to_python_objects",
     "decode_nested_example",

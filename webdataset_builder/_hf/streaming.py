@@ -17,7 +17,7 @@ from .chain.inlet import adopted, inlets_of
 from .chain.lengths import row_count
 from .chain.run import Run
 from .chain.states import Progress, State
-from .chain.steps import ColumnFilter, Fold, Rename, aligned
+from .chain.steps import Cast, ColumnFilter, Fold, Rename, aligned, with_casts
 from .features.adoption import adopt, as_export, has_keywords, origin_of
 from .internals import Stock, Wrappers
 from .rows.values import holds_media
@@ -166,6 +166,13 @@ class IterableDataset(datasets.IterableDataset):
             return without_map
         return super().decode(enable, num_threads, *more, **keywords)
 
+    def cast_column(self, column: str, feature: Any, *more: Any, **keywords: Any) -> Any:
+        """After a `map` without features, the other columns stay unknown and as they are."""
+        if self.info.features is not None:
+            return super().cast_column(column, feature, *more, **keywords)
+        step = Cast(self._ex_iterable, {column: feature}, None, self._token_per_repo_id)
+        return self._after(step, None)
+
     def remove_columns(self, column_names: str | list[str], *more: Any, **keywords: Any) -> Any:
         removed = [column_names] if isinstance(column_names, str) else column_names
         names = {name: name for name in self.info.features or () if name not in removed}
@@ -188,7 +195,7 @@ class IterableDataset(datasets.IterableDataset):
         features = datasets.Features({new: self.info.features[old] for old, new in names.items()})
         return self._after(Rename(self._ex_iterable, names), features)
 
-    def _after(self, step: Any, features: datasets.Features) -> Any:
+    def _after(self, step: Any, features: datasets.Features | None) -> Any:
         dataset = self.cast(features)  # `cast` hands on all settings that `datasets` has.
         dataset._ex_iterable = step
         dataset.__class__ = _class_for(step)
@@ -241,7 +248,7 @@ def _choose_class(stock: Stock, self: Any, *arguments: Any, **keywords: Any) -> 
             # Each feature is that of the first dataset, whose on_error the others may not share.
             self.info.features = adopted(self.info.features, chain)
             chain = aligned(chain, self.info.features, self._token_per_repo_id)
-        self._ex_iterable = chain
+        self._ex_iterable = with_casts(chain, self.info.features, self._token_per_repo_id)
         self._prepare_ex_iterable_for_iteration()
 
 

@@ -3,6 +3,7 @@
 import io
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 
 import numpy as np
 import PIL.ExifTags
@@ -26,14 +27,23 @@ def open_image(data: bytes, mode: str | None) -> PIL.Image.Image:
     # One call decodes it all: each return from the decoder has to wait for the GIL.
     image.decodermaxblock = max(len(data), 1 << 16)  # type: ignore[attr-defined]
     image.load()
+    # Pillow holds the 16 bits of a PGM in 32, and before 10.3 those of a PNG too.
+    is_widened = image.mode == "I" and image.format in ("PPM", "PNG")
     image = _upright(image)
+    if image.mode == "I;16B" or (is_widened and mode):  # No tensor takes big-endian values.
+        image = PIL.Image.fromarray(np.asarray(image, np.uint16))
     # With this, `write` can store the file itself, if the pixels are still the same by then.
     image.original_file = data  # type: ignore[attr-defined]
     return in_mode(image, mode)
 
 
 def in_mode(image: PIL.Image.Image, mode: str | None) -> PIL.Image.Image:
-    return image.convert(mode) if mode and mode != image.mode else image
+    if not mode or mode == image.mode:
+        return image
+    if image.mode.startswith("I;16") and not mode.startswith(("I", "F")):
+        # Pillow would clip, which turns all but the darkest pixels white.
+        image = PIL.Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    return image.convert(mode)
 
 
 def image_pixels(data: bytes, mode: str | None) -> NDArray[np.generic]:
@@ -64,6 +74,24 @@ def jpeg_size(data: bytes) -> tuple[int, int] | None:
     return (height, width) if colours in ("YCbCr", "Gray") else None
 
 
+def upright_size(data: bytes) -> tuple[int, int]:
+    """`open_image(data, None).size`, from the header."""
+    if _is_plain_jpeg(data) and (size := jpeg_size(data)):
+        return size[::-1]
+    image = _opened(data)
+    if image.format == "TIFF":  # Its size is upright already from Pillow 11 on, but its tags never.
+        tags = image.getexif()
+        size = tags[PIL.ExifTags.Base.ImageWidth], tags[PIL.ExifTags.Base.ImageLength]
+        return size[::-1] if tags.get(ORIENTATION) in SIDEWAYS else size
+    if found := _find_exif(data):
+        image.info["exif"] = found[2]
+    with suppress(Exception):
+        # A PNG's own method would decode the pixels, to find a block that follows them.
+        if PIL.Image.Image.getexif(image).get(ORIENTATION) in SIDEWAYS:
+            return image.size[::-1]
+    return image.size
+
+
 class ShrinkableJpeg:
     """A JPEG that is not decoded yet. Raises if its header or its EXIF block is flawed."""
 
@@ -71,7 +99,7 @@ class ShrinkableJpeg:
         image = _opened(data)
         self._data, self._size = data, image.size
         self._orientation = image.getexif().get(ORIENTATION)
-        self.mode = mode or image.mode
+        self._is_grey = (mode or image.mode) == "L"
         self.upright_size = image.size[::-1] if self._orientation in SIDEWAYS else image.size
 
     def shrunk(self, factor: int) -> tuple[NDArray[np.uint8], float, float]:
@@ -80,11 +108,11 @@ class ShrinkableJpeg:
         The decoder rounds the size up by padding the right and the bottom, which turning may move.
         """
         width, height = (math.ceil(side / factor) for side in self._size)
-        colours = "GRAY" if self.mode == "L" else "RGB"
+        colours = "GRAY" if self._is_grey else "RGB"
         pixels = simplejpeg.decode_jpeg(self._data, colours, min_height=height, min_width=width)
         if pixels.shape[:2] != (height, width):
             raise ValueError(f"the decoder does not shrink this image by {factor}")
-        pixels = pixels[..., 0] if self.mode == "L" else pixels
+        pixels = pixels[..., 0] if self._is_grey else pixels
         pixels = pixels.swapaxes(0, 1) if self._orientation in SIDEWAYS else pixels
         left = top = 0.0
         if self._orientation in RIGHT_TO_LEFT:

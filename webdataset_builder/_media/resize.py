@@ -1,4 +1,4 @@
-"""Which box of an image is kept, and whether it is mirrored. No pixels are touched here."""
+"""Which box of an image is kept, at which size, and whether it is mirrored. No pixels are read."""
 
 import math
 import numbers
@@ -7,10 +7,27 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 CROPS = ("center", "random", None)
+FILTERS = ("bilinear", "bicubic", "lanczos", "nearest")
 RANDOM_SCALE = 0.08, 1.0
-WIDEST_ASPECT = 4 / 3
+RANDOM_RATIO = 3 / 4, 4 / 3
 RANDOM_TRIES = 10
 LONGEST_SIDE = 1 << 14
+
+Range = tuple[float, float]
+
+
+class Draw(NamedTuple):
+    """Decides the random choices for a value. Values with equal draws get equal choices."""
+
+    seed: str
+    aspect: float | None = None
+    """The width over the height by which a size is chosen, where a whole batch takes one size."""
+
+    def start(self, crop: str | None) -> float:
+        """How much of the time that a sound or a clip has to spare lies before its stretch."""
+        if crop == "random":
+            return random.Random(f"{self.seed} start").random()
+        return 0 if crop == "start" else 0.5
 
 
 class Box(NamedTuple):
@@ -22,56 +39,94 @@ class Box(NamedTuple):
     height: float
 
 
+class Geometry(NamedTuple):
+    """What is done to one image. Its sizes are in Pillow's order: width, height."""
+
+    original_size: tuple[int, int]
+    box: Box
+    size: tuple[int, int]
+    is_mirrored: bool
+
+    @property
+    def corners(self) -> tuple[float, float, float, float]:
+        (left, top, across, down), (width, height) = self.box, self.original_size
+        return left, top, min(left + across, width), min(top + down, height)
+
+
 @dataclass(frozen=True)
 class Resize:
     """The keywords of `Image`, checked and with their defaults filled in."""
 
-    size: tuple[int, int]
-    """Height and width."""
+    size: list[tuple[int, int]]
+    """Heights and widths to choose from."""
     crop: str | None
-    scale: float | tuple[float, float]
+    scale: float | Range
+    ratio: Range | None
     flip: bool
+    resample: str
 
     @staticmethod
-    def of(size: Any, crop: Any, scale: Any, flip: Any) -> "Resize":
-        sides = tuple(size) if isinstance(size, tuple | list) else (size, size)
-        if len(sides) != 2 or not all(map(_is_side, sides)):
-            raise ValueError(
-                f"size must be a whole number from 1 to {LONGEST_SIDE}, or (height, width), "
-                f"not {size!r}"
-            )
+    def of(
+        size: Any, crop: Any, scale: Any, ratio: Any, flip: Any, resample: Any = None
+    ) -> "Resize | None":
+        if size is None:
+            if (crop, scale, ratio, flip, resample) != ("center", None, None, False, None):
+                raise ValueError("crop, scale, ratio, flip and resample need a size, such as 224")
+            return None
         if crop not in CROPS:
             raise ValueError(f"crop must be 'center', 'random' or None, not {crop!r}")
         if not isinstance(flip, bool):
             raise ValueError(f"flip must be True or False, not {flip!r}")
-        return Resize((int(sides[0]), int(sides[1])), crop, _checked_scale(scale, crop), flip)
+        if resample not in (None, *FILTERS):
+            raise ValueError(f"resample must be one of {', '.join(FILTERS)}, not {resample!r}")
+        scale, ratio = _checked_scale(scale, crop), _checked_ratio(ratio, crop)
+        return Resize(_checked_sizes(size), crop, scale, ratio, flip, resample or "bilinear")
 
-    def choose(self, width: int, height: int, seed: str) -> tuple[Box, bool]:
-        """The box of an image of this size, and whether to mirror it."""
-        generator = random.Random(seed)
+    @property
+    def is_random(self) -> bool:
+        return self.crop == "random" or self.flip
+
+    def choose(self, width: int, height: int, draw: Draw) -> Geometry:
+        aspect = draw.aspect or width / height
+        down, across = min(self.size, key=lambda size: abs(math.log(size[1] / size[0] / aspect)))
+        generator = random.Random(draw.seed)
         is_mirrored = generator.random() < 0.5 and self.flip  # Always drawn: `flip` moves no box.
+        box = self._box(width, height, across / down, generator)
+        return Geometry((width, height), box, (across, down), is_mirrored)
+
+    def _box(self, width: int, height: int, aspect: float, generator: random.Random) -> Box:
         if isinstance(self.scale, tuple):
-            return _random_box(width, height, self.scale, generator), is_mirrored
+            least, most = self.ratio or RANDOM_RATIO
+            return _random_box(
+                width, height, self.scale, (least * aspect, most * aspect), generator
+            )
         if self.crop is None:
-            return Box(0, 0, width, height), is_mirrored
-        across, down = _largest(width, height, self.size[1] / self.size[0])
-        across, down = across * math.sqrt(self.scale), down * math.sqrt(self.scale)
-        return Box((width - across) / 2, (height - down) / 2, across, down), is_mirrored
+            return Box(0, 0, width, height)
+        across, down = (side * math.sqrt(self.scale) for side in _largest(width, height, aspect))
+        return Box((width - across) / 2, (height - down) / 2, across, down)
+
+
+def is_whole(value: Any, most: float) -> bool:
+    return isinstance(value, numbers.Integral) and is_positive(value, most)
+
+
+def is_positive(value: Any, most: float) -> bool:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    return is_number and 0 < value <= most
 
 
 def _random_box(
-    width: int, height: int, scale: tuple[float, float], generator: random.Random
+    width: int, height: int, scale: Range, aspects: Range, generator: random.Random
 ) -> Box:
     """Areas and aspects are distributed as in the usual recipe for training on ImageNet."""
     for _ in range(RANDOM_TRIES):
         area = width * height * generator.uniform(*scale)
-        aspect = WIDEST_ASPECT ** generator.uniform(-1, 1)
+        aspect = math.exp(generator.uniform(*map(math.log, aspects)))
         across, down = math.sqrt(area * aspect), math.sqrt(area / aspect)
         if across <= width and down <= height:
             break
     else:
-        aspect = min(max(width / height, 1 / WIDEST_ASPECT), WIDEST_ASPECT)
-        across, down = _largest(width, height, aspect)
+        across, down = _largest(width, height, min(max(width / height, aspects[0]), aspects[1]))
         share = math.sqrt(min(1, area / (across * down)))
         across, down = across * share, down * share
     left, top = generator.uniform(0, width - across), generator.uniform(0, height - down)
@@ -82,25 +137,44 @@ def _largest(width: int, height: int, aspect: float) -> tuple[float, float]:
     return min(width, height * aspect), min(height, width / aspect)
 
 
-def _checked_scale(scale: Any, crop: str | None) -> float | tuple[float, float]:
+def _checked_sizes(size: Any) -> list[tuple[int, int]]:
+    sizes = size if isinstance(size, tuple | list) else (size, size)
+    sizes = sizes if sizes and all(map(_is_pair, sizes)) else [sizes]
+    if not all(_is_pair(s) and all(is_whole(side, LONGEST_SIDE) for side in s) for s in sizes):
+        raise ValueError(
+            f"size must be a whole number from 1 to {LONGEST_SIDE}, a pair (height, width) of "
+            f"them, or a list of such pairs, not {size!r}"
+        )
+    return [(int(height), int(width)) for height, width in sizes]
+
+
+def _checked_scale(scale: Any, crop: str | None) -> float | Range:
     if scale is None:
         return RANDOM_SCALE if crop == "random" else 1.0
     if crop == "random":
-        is_pair = isinstance(scale, tuple | list) and len(scale) == 2
-        if is_pair and all(map(_is_share, scale)) and scale[0] <= scale[1]:
-            return float(scale[0]), float(scale[1])
-        wanted = "a range (least, most) with 0 < least <= most <= 1"
-    elif _is_share(scale) and (crop or scale == 1):
+        return _checked_range("scale", scale, 1)
+    if is_positive(scale, 1) and (crop or scale == 1):
         return float(scale)
-    else:
-        wanted = "a number above 0 and at most 1" if crop else "left out, as the whole is kept"
+    wanted = "a number above 0 and at most 1" if crop else "left out, as the whole is kept"
     raise ValueError(f"With crop={crop!r}, scale must be {wanted}, not {scale!r}")
 
 
-def _is_side(value: Any) -> bool:
-    is_whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-    return is_whole and 1 <= value <= LONGEST_SIDE
+def _checked_ratio(ratio: Any, crop: str | None) -> Range | None:
+    if crop == "random":
+        return RANDOM_RATIO if ratio is None else _checked_range("ratio", ratio, LONGEST_SIDE)
+    if ratio is not None:
+        raise ValueError(f"ratio needs crop='random', not crop={crop!r}")
+    return None
 
 
-def _is_share(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool) and 0 < float(value) <= 1
+def _checked_range(name: str, value: Any, most: int) -> Range:
+    if _is_pair(value) and all(is_positive(end, most) for end in value) and value[0] <= value[1]:
+        return float(value[0]), float(value[1])
+    raise ValueError(
+        f"With crop='random', {name} must be a range (least, most) with 0 < least <= most <= "
+        f"{most}, not {value!r}"
+    )
+
+
+def _is_pair(value: Any) -> bool:
+    return isinstance(value, tuple | list) and len(value) == 2

@@ -1,7 +1,8 @@
 """A stream's tables as the rows or batches that its user asked for.
 
-This replaces the host's formatting node, which cuts each row out of its table and converts it by
-itself. The state is that of the tables below, the rows handed out since, and the stand-ins owed.
+This replaces stock's formatting node, which cuts each row out of its table and converts it by
+itself. The state is that of the tables below, the rows handed out since, and the number of repeated
+rows that are still owed for skipped ones.
 """
 
 import inspect
@@ -11,11 +12,14 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
+import pyarrow as pa
+
 from ..._threads import ordered_map
-from ..rows.casts import cast_rows
-from ..rows.resizing import resized_rows, resizes, resizing_columns
-from ..rows.row_maker import RowMaker, Skipped
-from ..rows.tensors import FAST_FORMATS, Tensors
+from ..features.adoption import columns_with_keywords, has_keywords
+from ..features.media import Image
+from ..rows.casts import Rows, cast_rows, converted_rows
+from ..rows.decoding import Decoder, Skipped, encoded_rows
+from ..rows.tensors import ARRAY_FORMATS, Tensors
 from ..rows.values import Row, without_context
 from .inlet import adopted, inlets_of, nodes_below
 from .states import Page, Pages, Progress, Read, State
@@ -50,9 +54,9 @@ class Formatter:
         state = progress.read()
         reached: Callable[[], State | None] = state.copy
         owed = state["owed"]
-        maker = RowMaker(*self._decoders(), self._node.token_per_repo_id)
+        rows_of = self._row_maker()
         for page in self._pages(state):
-            with closing(maker.rows(page.table)) as rows:
+            with closing(rows_of(page.table)) as rows:
                 for number, row in enumerate(rows, 1):
                     if isinstance(row, Skipped):
                         reached, owed = partial(page.after, number), owed + row.refills
@@ -67,7 +71,7 @@ class Formatter:
         if owed:
             # The first row stands in at the end, because it can be found again after a resume.
             tables = cast(self._read(self.below, None), self._node.features)
-            good = (row for t, _ in tables for row in maker.rows(t) if isinstance(row, dict))
+            good = (row for t, _ in tables for row in rows_of(t) if isinstance(row, dict))
             first = next(good, None)
             good.close()
             while first and owed:
@@ -75,27 +79,25 @@ class Formatter:
                 progress.now = partial(_owing, reached, owed)
                 yield 0, dict(first)
 
-    def cast_rows(self, rows: Iterator[tuple[Any, Row]]) -> Iterator[tuple[Any, Row]]:
+    def cast_rows(self, rows: Rows) -> Rows:
         """For a chain without tables, such as one that ends in a `map`."""
-        features, tensors = self._decoders()
+        features, tensors = self._features(), self._tensors()
         if features and not self.below.is_typed:
-            rows = cast_rows(rows, features, self._node.token_per_repo_id)
-        elif resizes(features) and features != self.below.features:
-            rows = resized_rows(rows, features)
-        resized = _resized_columns(self._node)
-        return ((key, tensors.row(row, resized)) for key, row in rows) if tensors else rows
+            padded = ((key, {name: row.get(name) for name in features}) for key, row in rows)
+            rows = cast_rows(padded, features, self._node.token_per_repo_id)
+        exempt = _exempt_columns(self._node)
+        return ((key, tensors.row(row, exempt)) for key, row in rows) if tensors else rows
 
     @property
     def needs_gathering(self) -> bool:
-        """Whether the host would widen resized images as it gathers rows into batches."""
-        return self._format == "numpy" and bool(_resized_columns(self._node))
+        return _stock_converts_wrongly(self._node)
 
     def gathered(self, rows: Iterator[Row], size: int, drops: bool) -> Generator[Row, None, None]:
-        tensors, resized = Tensors(self._format, None), _resized_columns(self._node)
+        tensors, exempt = Tensors(self._format), _exempt_columns(self._node)
         while (some := list(islice(rows, size))) and (len(some) == size or not drops):
             names = dict.fromkeys(name for row in some for name in row)
             batch = {name: [row.get(name) for row in some] for name in names}
-            yield tensors.row(batch, resized, is_row=False)
+            yield tensors.row(batch, exempt, is_row=False)
 
     def tables(self, state: State) -> Pages:
         for table, after in in_sizes(self._pages(state), self._node.ex_iterable):
@@ -104,25 +106,48 @@ class Formatter:
     @property
     def converts_columns(self) -> bool:
         """Whether `tensor_batches` applies. A corrupt image that is skipped changes the batches."""
-        is_fast = self.reads_tables and self._format in FAST_FORMATS and self._node.features
+        is_fast = self.reads_tables and self._format in ARRAY_FORMATS and self._node.features
         return bool(is_fast) and not any(inlet.skips for inlet in inlets_of(self.below))
 
     def tensor_batches(self, progress: Progress) -> Generator[Row, None, None]:
-        """The next batch's images are decoded while this one's other columns are made and used."""
-        features, tensors = self._decoders()
-        assert features and tensors
-        early = [name for name, feature in features.items() if tensors.suits_ahead(feature)]
-        late = [name for name in features if name not in early]
+        """The next batch's media are decoded while this one's other columns are made and used."""
+        features, tensors = self._features(), Tensors(self._format, widens=True)
+        decoder = Decoder(features, self._node.token_per_repo_id, tensors)
+        # NumPy's plain images become `int64`, which is too large to hold two batches of.
+        is_worth_it = (
+            has_keywords(f) or (isinstance(f, Image) and self._format != "numpy")
+            for f in decoder.media.values()
+        )
+        ahead = int(decoder.threads > 1 and any(is_worth_it))
 
-        def with_images(page: Page) -> tuple[Page, Row]:
-            return page, tensors.columns(page.table, features, early)
+        def with_media(page: Page) -> tuple[Page, Row]:
+            columns = decoder.table(page.table).items()
+            return page, {n: tensors.values(c, has_keywords(features[n])) for n, c in columns}
 
         pages = in_sizes(self._pages(progress.read()), self._node.ex_iterable)
-        with closing(ordered_map(with_images, pages, 1, ahead=1 if early else 0)) as started:
-            for page, columns in started:
-                columns |= tensors.columns(page.table, features, late)
+        with closing(ordered_map(with_media, pages, 1, ahead=ahead)) as started:
+            for page, media in started:
+                batch = {
+                    name: media.pop(name) if name in media else tensors.column(page.table[name], f)
+                    for name, f in features.items()
+                }
                 progress.follow(page)
-                yield {name: columns.pop(name) for name in features}
+                yield batch
+
+    def _row_maker(self) -> Callable[[pa.Table], Generator[Row | Skipped, None, None]]:
+        features, tensors = self._features(), self._tensors()
+        decoder = Decoder(features, self._node.token_per_repo_id, tensors)
+
+        def rows_of(table: pa.Table) -> Generator[Row | Skipped, None, None]:
+            for rows in encoded_rows(table, features or dict.fromkeys(table.column_names)):
+                if not decoder.media:
+                    yield from map(tensors.value, rows) if tensors else rows
+                    continue
+                with closing(decoder.kept_rows(rows)) as decoded:
+                    for row in decoded:
+                        yield tensors.value(row) if tensors and isinstance(row, dict) else row
+
+        return rows_of
 
     def _pages(self, state: State) -> Pages:
         def nest(below: State, rows: int) -> State:
@@ -131,41 +156,40 @@ class Formatter:
         pages = cast(self._read(self.below, state["tables"]), self._node.features)
         return resumable(pages, state["tables"], state["rows"], nest)
 
-    def _decoders(self) -> tuple[Any, Tensors | None]:
-        node = self._node
-        features = node.features or self.below.features
-        is_tensor = self._format and node.formatting.is_tensor
-        tensors = Tensors(self._format, node.token_per_repo_id) if is_tensor else None
-        return features and adopted(features, node), tensors
+    def _features(self) -> Any:
+        features = self._node.features or self.below.features
+        return features and adopted(features, self._node)
+
+    def _tensors(self) -> Tensors | None:
+        return Tensors(self._format) if self._format and self._node.formatting.is_tensor else None
 
 
-def mapped_rows(node: Any) -> Iterator[tuple[Any, Row]]:
-    """The rows of a copy of a `map` or `filter`."""
-    _keep_uint8(node)
-    return resized_rows(node, node.features) if resizes(node.features) else iter(node)
-
-
-def _keep_uint8(node: Any) -> None:
-    """Changes a copy of a batched `map` or `filter`, which would widen NumPy's resized images."""
-    is_numpy = node.formatting and node.formatting.format_type == "numpy"
+def mapped_rows(node: Any) -> Rows:
+    """The rows of a `map` or a `filter`. The node must be a copy, since this may change it."""
     function, names = node.function, node.input_columns
-    if not (is_numpy and node.batched and (resized := _resized_columns(node))):
-        return
-    tensors = Tensors("numpy", None)
+    if node.batched and _stock_converts_wrongly(node) and not inspect.iscoroutinefunction(function):
+        tensors, exempt = Tensors(node.formatting.format_type), _exempt_columns(node)
 
-    def converted(*arguments: Any, **keywords: Any) -> Any:
-        batch = dict(zip(names, arguments, strict=False)) if names else arguments[0]
-        batch.update(tensors.row(batch, resized, is_row=False))
-        inputs = [batch[name] for name in names] if names else [batch]
-        return function(*inputs, *arguments[len(inputs) :], **keywords)
+        def on_converted(*arguments: Any, **keywords: Any) -> Any:
+            batch = dict(zip(names, arguments, strict=False)) if names else arguments[0]
+            batch.update(tensors.row(batch, exempt, is_row=False))
+            inputs = [batch[name] for name in names] if names else [batch]
+            return function(*inputs, *arguments[len(inputs) :], **keywords)
 
-    if not inspect.iscoroutinefunction(function):
-        node.function, node.formatting = converted, None
+        node.function, node.formatting = on_converted, None
+    is_map = kind_of(node) == "MappedExamplesIterable" and node.features
+    return converted_rows(node, adopted(node.features, node)) if is_map else node
 
 
-def _resized_columns(node: Any) -> set[str]:
-    """The columns that are resized anywhere in a chain. A `map` forgets their features."""
-    return set(resizing_columns(node.features)).union(*map(_resized_columns, nodes_below(node)))
+def _stock_converts_wrongly(node: Any) -> bool:
+    """In a batch of rows, stock widens NumPy's pixels, and takes another machine's jax device."""
+    format_type = node.formatting and node.formatting.format_type
+    return format_type == "jax" or (format_type == "numpy" and bool(_exempt_columns(node)))
+
+
+def _exempt_columns(node: Any) -> set[str]:
+    """Those that have keywords anywhere in a chain, since a `map` forgets their features."""
+    return set(columns_with_keywords(node.features)).union(*map(_exempt_columns, nodes_below(node)))
 
 
 def _owing(reached: Callable[[], Any], owed: int) -> State:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..._columns.take import take_each
-from ..rows.row_maker import BYTES_AT_ONCE, ROWS_AT_ONCE
+from ..rows.decoding import BYTES_AT_ONCE, ROWS_AT_ONCE
 from .states import Page, Pages, Read, State
 from .tables import stacked, uncut
 

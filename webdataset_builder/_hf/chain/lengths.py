@@ -9,6 +9,7 @@ from .steps import kind_of
 _KEEP_COUNT = {
     "Align",
     "BufferShuffledExamplesIterable",
+    "Cast",
     "FormattedExamplesIterable",
     "InterleavedShardsExamplesIterable",
     "MappedExamplesIterable",

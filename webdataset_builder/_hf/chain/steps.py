@@ -16,8 +16,8 @@ import pyarrow as pa
 from ..._tar.buffers import Ints
 from .. import internals
 from ..features.base import leaves, map_leaves, recast
-from ..rows.casts import cast_rows, cast_table, cast_value
-from ..rows.decoding import Tokens
+from ..features.encoded import Tokens
+from ..rows.casts import cast_rows, cast_table, cast_value, is_finished
 from ..rows.values import Row, one_array, python_values
 from .inlet import adopted, inlets_of
 
@@ -105,7 +105,7 @@ class ColumnFilter(Step):
 
 
 class Fold(Step):
-    """Makes each table one row of lists. The host's `batch` would take the tags off its media."""
+    """Makes each table one row of lists. Stock's `batch` would lose its media's context."""
 
     def __init__(self, ex_iterable: Any, features: datasets.Features) -> None:
         super().__init__(ex_iterable)
@@ -118,29 +118,65 @@ class Fold(Step):
         return pa.table(columns, table.column_names), np.array([len(table) - 1])
 
 
+class Cast(Step):
+    """Casts some columns of rows that `datasets` takes as cast already, or has no features for."""
+
+    def __init__(self, ex_iterable: Any, columns: Any, features: Any, tokens: Tokens) -> None:
+        super().__init__(ex_iterable)
+        self._columns, self._features = adopted(datasets.Features(columns), ex_iterable), features
+        self._tokens = tokens
+
+    @property
+    def is_typed(self) -> bool:
+        return self._features is not None
+
+    @property
+    def features(self) -> Any:
+        return self._features
+
+    def __iter__(self) -> Iterator[tuple[Any, Row]]:
+        return cast_rows(self.ex_iterable, self._columns, self._tokens)
+
+    def apply(self, table: pa.Table) -> tuple[pa.Table, None]:
+        cast = cast_table(table, self._columns, self._columns.arrow_schema)
+        columns = {
+            name: (cast if name in self._columns else table)[name] for name in table.column_names
+        }
+        return pa.table(columns), None
+
+
+def with_casts(chain: Any, features: datasets.Features | None, tokens: Tokens) -> Any:
+    """After a `filter` or a `map` with features, `datasets` changes features but not rows."""
+    if not (features and chain.is_typed and chain.features) or chain.iter_arrow:
+        return chain
+    changed = {name: f for name, f in features.items() if f != chain.features.get(name, f)}
+    return Cast(chain, changed, features, tokens) if changed else chain
+
+
 class Align(Step):
-    """Brings one dataset of a join to the features of the join.
+    """Brings one of several datasets that are concatenated or interleaved to their common features.
 
     `datasets` does so only at the end of the chain, and judges all rows by the first dataset's.
     """
 
     def __init__(
-        self, ex_iterable: Any, join: Any, features: datasets.Features, tokens: Tokens
+        self, ex_iterable: Any, combined: Any, features: datasets.Features, tokens: Tokens
     ) -> None:
         super().__init__(ex_iterable)
-        self._joined, self._tokens = adopted(features, ex_iterable), tokens
-        self._pads = not kind_of(join).startswith("Horizontally")
-        # `datasets` asks a join's first node for its features, and a shuffle may put any first.
-        self._is_typed, self._typed_by = join.is_typed, join.features
-        # If the first dataset's rows are decoded, `datasets` decodes none of the join's.
-        self._decodes = join.is_typed and not all(node.is_typed for node in join.ex_iterables)
-        # A worker's share of a join may lose the one dataset without tables. The host would then
-        # interleave whole tables in place of rows, and pass over our decoding.
-        self._needs_rows = not join.iter_arrow and (self._decodes or "Cycling" in kind_of(join))
+        self._common, self._tokens = adopted(features, ex_iterable), tokens
+        self._pads = not kind_of(combined).startswith("Horizontally")
+        # `datasets` asks the first node for the features of all, and a shuffle may put any first.
+        self._is_typed, self._typed_by = combined.is_typed, combined.features
+        # If the first dataset's rows are decoded, `datasets` decodes those of no other.
+        self._decodes = combined.is_typed and not all(n.is_typed for n in combined.ex_iterables)
+        # A worker's share may lack the one dataset that has no tables. Stock would then interleave
+        # whole tables in place of rows, and pass over our decoding.
+        needs_rows = self._decodes or "Cycling" in kind_of(combined)
+        self._hides_tables = needs_rows and not combined.iter_arrow
 
     @property
     def iter_arrow(self) -> Any:
-        return None if self._needs_rows else super().iter_arrow
+        return None if self._hides_tables else super().iter_arrow
 
     @property
     def is_typed(self) -> Any:
@@ -152,40 +188,40 @@ class Align(Step):
 
     def __iter__(self) -> Iterator[tuple[Any, Row]]:
         rows: Iterator[tuple[Any, Row]] = iter(self.ex_iterable)
+        blank = dict.fromkeys(self._common if self._decodes and self._pads else ())
         if self.ex_iterable.is_typed:
-            blank = dict.fromkeys(self._joined if self._decodes and self._pads else ())
             return ((key, blank | row) for key, row in rows)
         if not any(inlets_of(self)):
             rows = self._with_json_parsed(rows)
         if not self._decodes:
             return rows
-        return cast_rows(rows, self._joined, self._tokens, self._pads, _cast_unless_pixels)
+        rows = ((key, blank | {n: row[n] for n in self._common if n in row}) for key, row in rows)
+        return cast_rows(rows, self._common, self._tokens, is_finished)
 
     def _with_json_parsed(self, rows: Iterator[tuple[Any, Row]]) -> Iterator[tuple[Any, Row]]:
         """Another builder's rows may hold JSON as text, which stock's feature tells from a str."""
         stock = {
             name: map_leaves(feature, lambda f: datasets.Json() if _is_json(f) else None)
-            for name, feature in self._joined.items()
+            for name, feature in self._common.items()
             if any(map(_is_json, leaves(feature)))
         }
-        for key, row in rows:
-            yield key, row | {n: cast_value(row[n], f) for n, f in stock.items() if n in row}
+        return cast_rows(rows, stock, None)
 
     def apply(self, table: pa.Table) -> tuple[pa.Table, None]:
         present = set(table.column_names)
         schema = pa.schema(field for field in self._schema if self._pads or field.name in present)
-        return cast_table(table, self._joined, schema), None
+        return cast_table(table, self._common, schema), None
 
     @cached_property
     def _schema(self) -> pa.Schema:
-        return self._joined.arrow_schema
+        return self._common.arrow_schema
 
 
 def aligned(chain: Any, features: datasets.Features, tokens: Tokens) -> Any:
-    """A chain that ends in a join, with an `Align` above each of its datasets."""
+    """A chain that ends by combining datasets, with an `Align` above each of them."""
 
     def align(node: Any) -> Any:
-        if kind_of(node) == "RebatchedArrowExamplesIterable":  # A join looks for these.
+        if kind_of(node) == "RebatchedArrowExamplesIterable":  # Interleaving needs these on top.
             return recast(node, type(node), ex_iterable=align(node.ex_iterable))
         return node if isinstance(node, Align) else Align(node, chain, features, tokens)
 
@@ -194,12 +230,6 @@ def aligned(chain: Any, features: datasets.Features, tokens: Tokens) -> Any:
 
 def kind_of(node: Any) -> str:
     return type(node).__name__
-
-
-def _cast_unless_pixels(value: Any, feature: Any, tokens: Tokens) -> Any:
-    """A formatted `map` leaves images as tensors, whose order of axes no feature states."""
-    is_pixels = isinstance(feature, datasets.Image) and hasattr(value, "shape")
-    return value if is_pixels else cast_value(value, feature, tokens)
 
 
 def _is_json(feature: Any) -> bool:

@@ -1,11 +1,11 @@
-"""Features from the classes of `datasets` to ours."""
+"""Features from the classes of `datasets` to ours, with what those cannot store."""
 
 from typing import Any
 
 import datasets
 
 from .base import Json, LikeParent, Origin, Ours, Value, leaves, map_leaves, recast
-from .media import MEDIA, Audio
+from .media import MEDIA, Audio, OurMedia
 
 
 class ExportedJson(LikeParent, datasets.Json):
@@ -50,7 +50,23 @@ def origin_of(feature: Any) -> Origin | None:
 
 
 def has_keywords(feature: Any) -> bool:
-    return any(getattr(leaf, "resize", None) for leaf in leaves(feature))
+    return any(isinstance(leaf, OurMedia) and leaf.keywords for leaf in leaves(feature))
+
+
+def columns_with_keywords(features: datasets.Features | None) -> dict[str, Any]:
+    return {name: feature for name, feature in (features or {}).items() if has_keywords(feature)}
+
+
+def with_keywords(features: datasets.Features, columns: dict[str, Any]) -> datasets.Features:
+    """Features that were rebuilt from a schema, with the keywords that these columns had."""
+
+    def plain(leaf: Any) -> Any:
+        return recast(leaf, type(leaf), keywords=None) if isinstance(leaf, OurMedia) else leaf
+
+    return datasets.Features(
+        (name, columns[name] if name in columns and map_leaves(columns[name], plain) == f else f)
+        for name, f in features.items()
+    )
 
 
 def as_export(features: datasets.Features) -> datasets.Features:

@@ -1,39 +1,29 @@
-"""The features of images, sound, video and meshes."""
+"""The features of images, sound, video and meshes.
 
-import io
+The keywords that ours add to their parents', such as `size`, shape what is decoded and are never
+saved.
+"""
+
 import re
-import secrets
+import zlib
 from collections.abc import Callable
-from typing import IO, Any
+from typing import Any
 
 import datasets
+import numpy as np
 import PIL.Image
 import pyarrow as pa
 
-from ..._columns.codecs import bytes_remedy
-from ..._errors import OR_SKIP, SampleError, WebDatasetError, logger
-from ..._index.references import SCHEME, Reference
-from ..._media.audio import read_sound, write_sound
+from ..._errors import SampleError, logger
+from ..._index.references import Reference
+from ..._media.audio import Cutter, DoubtfulSoundError, Sound, Stretch, read_sound, write_sound
+from ..._media.files import image_file
 from ..._media.image import image_pixels, in_mode, open_image
-from ..._media.resample import RESIZABLE_MODES, Pixels, resized_file, resized_image
-from ..._media.resize import Resize
-from ..._stream.state.identity import file_name
-from .base import Ours
-
-
-class TaggedValue(dict[str, Any]):
-    """An encoded media value that knows the stream it came from, even after a join."""
-
-    stream: dict[str, Any]
-    """The fields of `values.STREAM_FACTS`."""
-
-
-class Frame(dict[str, Any]):
-    """An encoded image of a cached clip, with the seed that all its frames share."""
-
-    def __init__(self, value: dict[str, Any], seed: str) -> None:
-        super().__init__(value)
-        self.seed = seed
+from ..._media.resample import LABEL_MODES, resized_file, resized_image
+from ..._media.resize import Draw, Resize
+from ..._media.video import Clip, read_clip
+from .base import Ours, recast
+from .encoded import Encoded, Source, Tokens, fresh_seed, is_stored, source_of
 
 
 class CorruptImageError(SampleError, PIL.UnidentifiedImageError):
@@ -44,136 +34,217 @@ class CorruptMediaError(SampleError, RuntimeError):
     """Also what stock's decoders of sound and video raise."""
 
 
+class DecodedSound(dict[str, Any]):
+    """A sound's "path", "array" and "sampling_rate". The array is the mean of its `channels`."""
+
+    decoded_from: Source | None = None
+    channels: Any = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+class DecodedClip(np.ndarray[Any, Any]):
+    """An array that can know its source."""
+
+    decoded_from: Source | None = None
+
+
 class OurMedia(Ours):
     decode: bool
     error_class: type[SampleError] = CorruptMediaError
+    keywords: Any = None
+    batch_axes = 0
+    """How many of the lists around these values are batches, whose items are different samples."""
 
-    def decode_example(self, value: Any, token_per_repo_id: Any = None) -> Any:
+    def __eq__(self, other: object) -> bool:
+        return super().__eq__(other) and self.keywords == getattr(other, "keywords", None)
+
+    def __repr__(self) -> str:
+        keywords = vars(self.keywords).items() if self.keywords else ()
+        return super().__repr__()[:-1] + "".join(f", {k}={v!r}" for k, v in keywords) + ")"
+
+    @property
+    def converts(self) -> bool:
+        """Whether it gives something other than what a file holds."""
+        settings = "keywords", "mode", "sampling_rate", "num_channels"
+        return any(getattr(self, name, None) for name in settings)
+
+    @property
+    def gives_arrays(self) -> bool:
+        """Whether `array` is what tensor formats show. A user's subclass may decode otherwise."""
+        is_array = self.keywords or isinstance(self, Image)
+        return bool(is_array) and type(self).decode_example is OurMedia.decode_example
+
+    def decode_example(self, value: Any, token_per_repo_id: Tokens = None) -> Any:
         """None for a corrupt member under `on_error="skip"`."""
+        if self.decode and self.converts and isinstance(value, dict) and not is_stored(value):
+            value = Encoded.of(value, bytes=_file_at(value["path"], token_per_repo_id))
         if self.decode and is_stored(value):
             return self.guarded(self._decode, value)
         return super().decode_example(value, token_per_repo_id)  # type: ignore[misc]
 
-    def guarded(self, decode: Callable[[dict[str, Any]], Any], value: dict[str, Any]) -> Any:
+    def array(self, value: dict[str, Any]) -> Any:
+        """A stored value as an array, or None for a corrupt member under `on_error="skip"`."""
+        return self.guarded(self._array, value)
+
+    def cast(self, value: Any, draw: Draw | None, tokens: Tokens) -> Any:
+        """Any value as this feature gives it, also one that a user's function has seen or made."""
+        source = source_of(value)
+        if source and (source.feature == self or not self.converts):
+            return value
+        if is_stored(value):
+            return self.decode_example(value, tokens)
+        return self._cast_decoded(value, draw, tokens)
+
+    def _cast_decoded(self, value: Any, draw: Draw | None, tokens: Tokens) -> Any:
+        return self.decode_example(Encoded.of(self.encoded(value), draw=draw), tokens)
+
+    def encoded(self, value: Any) -> Any:
+        """The file that a value came from, unless the value has changed. Otherwise a new one."""
+        if is_stored(value):
+            return value
+        return original_of(value) or self.encode_example(value)  # type: ignore[attr-defined]
+
+    def to_store(self, value: Any) -> Any:
+        """What a cached `map` stores, so that the keywords give this value again."""
+        return dict(original) if (original := original_of(value)) else value
+
+    def guarded(self, decode: Callable[[Encoded], Any], value: dict[str, Any]) -> Any:
+        if not isinstance(value, Encoded) or (self.keywords and not value.draw):
+            is_random = self.keywords and self.keywords.is_random
+            value = Encoded.of(value, draw=Draw(fresh_seed() if is_random else ""))
         try:
             return decode(value)
-        except (WebDatasetError, ImportError):
+        except ImportError:
             raise
         except Exception as error:  # Decoders raise all manner of errors for corrupt input.
-            problem = self.undecodable(value, error)
-            if not self.skips(value):
-                raise problem from error
+            problem = Source(value, self).error(error)
+            if not (isinstance(problem, self.error_class) and self.skips(value)):
+                raise problem from (error.__cause__ if problem is error else error)
             logger.warning("Skipped member %r: %s", problem.member, problem.cause)
             return None
 
-    def skips(self, value: dict[str, Any]) -> bool:
-        if isinstance(value, TaggedValue):
-            return bool(value.stream["skips"])
-        return self.origin.on_error == "skip"
+    def skips(self, value: Encoded) -> bool:
+        skips = value.context.skips
+        return self.origin.on_error == "skip" if skips is None else skips
 
-    def undecodable(self, value: dict[str, Any], error: Exception) -> SampleError:
-        reference = Reference.parse(value["path"]) if is_reference(value) else None
-        member = _member_name(value["path"])
-        return self.error_class(
-            f"the member cannot be decoded: {type(error).__name__}: {error}",
-            f"{bytes_remedy(member or '')}. Otherwise repair it (`webdataset-builder verify "
-            f"--decode` lists all such members), {OR_SKIP}",
-            shard=reference.shard if reference else None,
-            member=member,
-        )
+    def is_intact(self, value: Any, encoded: Encoded) -> bool:
+        """Whether a decoded value is still what its file gives."""
+        return np.array_equal(value, self._decode(encoded))
 
-    def _decode(self, value: dict[str, Any]) -> Any:
+    def _decode(self, value: Encoded) -> Any:
+        raise NotImplementedError
+
+    def _array(self, value: Encoded) -> Any:
         raise NotImplementedError
 
 
 class Image(OurMedia, datasets.Image):
-    """`datasets.Image` that can crop and resize as it decodes. The keywords are never saved.
+    """`datasets.Image` that can crop and resize as it decodes.
 
     Args:
-        size: A side, or `(height, width)`.
+        size: A side, `(height, width)`, or a list of those, of which an image takes the nearest.
         crop: `"center"`, `"random"`, or None to stretch the whole image.
         scale: The share of the area that is kept: a number for `"center"`, a range for `"random"`.
+        ratio: The range of a random box's aspect, relative to that of `size`.
         flip: Whether to mirror half of the images.
+        resample: `"bilinear"`, `"bicubic"`, `"lanczos"` or `"nearest"`.
     """
 
     error_class = CorruptImageError
-    resize: Resize | None = None
-    is_frame = True
-    """Whether a cached list of these images is one clip. In a batch, each is another sample's."""
+    keywords: Resize | None
 
     def __init__(
         self,
         mode: str | None = None,
-        decode: bool = True,
-        id: str | None = None,
         *arguments: Any,
-        size: int | tuple[int, int] | None = None,
+        size: int | tuple[int, int] | list[tuple[int, int]] | None = None,
         crop: str | None = "center",
         scale: float | tuple[float, float] | None = None,
+        ratio: tuple[float, float] | None = None,
         flip: bool = False,
+        resample: str | None = None,
         **keywords: Any,
     ) -> None:
-        super().__init__(mode, decode, id, *arguments, **keywords)
-        if size is None:
-            if (crop, scale, flip) != ("center", None, False):
-                raise ValueError("crop, scale and flip need a size, as in Image(size=224)")
-            return
-        self.resize = Resize.of(size, crop, scale, flip)
-        if self.mode not in (None, *RESIZABLE_MODES):
-            modes = ", ".join(RESIZABLE_MODES)
-            raise ValueError(f"With a size, mode must be None or one of {modes}, not {self.mode!r}")
+        super().__init__(mode, *arguments, **keywords)
+        self.keywords = Resize.of(size, crop, scale, ratio, flip, resample)
+        if self.keywords and mode in LABEL_MODES:
+            raise ValueError(f"Leave out mode={mode!r}: such images keep their labels without it")
 
-    def __eq__(self, other: object) -> bool:
-        return super().__eq__(other) and self.resize == getattr(other, "resize", None)
+    def _cast_decoded(self, value: Any, draw: Draw | None, tokens: Tokens) -> Any:
+        if hasattr(value, "shape"):  # Under the torch format, channels come first.
+            pixels = value.permute(1, 2, 0).squeeze(2) if hasattr(value, "permute") else value
+            value = open_image(self.encode_example(np.asarray(pixels))["bytes"], None)
+        source = source_of(value)
+        # Where the pixels at hand are those of the whole file, it need not be decoded again.
+        was_converted = source and source.feature.converts
+        if not isinstance(value, PIL.Image.Image) or (was_converted and original_of(value)):
+            return super()._cast_decoded(value, draw, tokens)
+        image, is_whole = in_mode(value, self.mode), source and not source.feature.keywords
+        if self.keywords and (is_whole or not self._has_size(image)):
+            return resized_image(image, self.keywords, draw or Draw("")).image()
+        return image
 
-    def __repr__(self) -> str:
-        keywords = vars(self.resize).items() if self.resize else ()
-        plain: str = super().__repr__()
-        return plain[:-1] + "".join(f", {k}={v!r}" for k, v in keywords) + ")"
+    def to_store(self, value: Any) -> Any:
+        value = super().to_store(value)
+        if isinstance(value, PIL.Image.Image) and self._has_size(value):
+            return {"bytes": image_file(value), "path": self._sized_path}
+        return value
 
-    def decode_example(self, value: Any, token_per_repo_id: Any = None) -> Any:
-        image = super().decode_example(value, token_per_repo_id)
-        if not self.resize or is_stored(value):
-            return image
-        return resized_image(image, self.resize, _seed_of(value)).image()  # It was a file's path.
+    def _has_size(self, image: PIL.Image.Image) -> bool:
+        return bool(self.keywords and (image.height, image.width) in self.keywords.size)
 
-    def _decode(self, value: dict[str, Any]) -> PIL.Image.Image:
-        image: Any
-        if self.resize:
-            pixels = self._resized(value, self.resize)
-            image = pixels.image()
-            image.resized_from = value, pixels.array
+    @property
+    def _sized_path(self) -> str:
+        """Stands for the path of a stored image to which these keywords were applied already."""
+        return f"{zlib.crc32(repr(self.keywords).encode()):08x}.sized"
+
+    def _resize_for(self, value: Encoded) -> Resize | None:
+        is_sized = (value["path"] or "").endswith(".sized") and value["path"] == self._sized_path
+        return None if is_sized else self.keywords
+
+    def _decode(self, value: Encoded) -> PIL.Image.Image:
+        if resize := self._resize_for(value):
+            image = resized_file(value.read(), self.mode, resize, value.draw).image()
         else:
-            image = open_image(_bytes_of(value), self.mode)
-            image.decoded_from = value
-        return image  # type: ignore[no-any-return]
+            image = open_image(value.read(), self.mode)
+        image.decoded_from = Source(value, self)  # type: ignore[attr-defined]
+        return image
 
-    def pixels(self, value: dict[str, Any]) -> Any:
-        if self.resize:
-            return self._resized(value, self.resize).array
-        return image_pixels(_bytes_of(value), self.mode)
-
-    def cast_image(self, image: PIL.Image.Image) -> PIL.Image.Image:
-        """For an image that a user's function has returned. It is not cropped a second time."""
-        value, image = getattr(image, "decoded_from", None), in_mode(image, self.mode)
-        if not self.resize or (value is None and (image.height, image.width) == self.resize.size):
-            return image
-        return resized_image(image, self.resize, _seed_of(value)).image()
-
-    def _resized(self, value: dict[str, Any], resize: Resize) -> Pixels:
-        return resized_file(_bytes_of(value), self.mode, resize, _seed_of(value))
+    def _array(self, value: Encoded) -> Any:
+        if resize := self._resize_for(value):
+            return np.asarray(resized_file(value.read(), self.mode, resize, value.draw).pixels)
+        return image_pixels(value.read(), self.mode)
 
 
 class Audio(OurMedia, datasets.Audio):
-    """`datasets.Audio` that needs no torchcodec: values have "array" and "sampling_rate"."""
+    """`datasets.Audio` that needs no torchcodec: values have "array" and "sampling_rate".
+
+    Args:
+        duration: The seconds to keep. A shorter sound is padded at its end with zeros.
+        crop: Which stretch is kept: the `"center"`, a `"random"` one, or the `"start"`.
+    """
+
+    keywords: Stretch | None
+
+    def __init__(
+        self, *arguments: Any, duration: float | None = None, crop: str = "center", **keywords: Any
+    ) -> None:
+        super().__init__(*arguments, **keywords)
+        self.keywords = Stretch.of(duration, crop)
 
     def encode_example(self, value: Any) -> Any:
-        if isinstance(value, dict) and "array" in value:
-            return {"bytes": write_sound(value["array"], value["sampling_rate"]), "path": None}
+        if _is_decoded_sound(value) and (isinstance(value, dict) or not original_of(value)):
+            return {
+                "bytes": write_sound(channels_of(value), int(value["sampling_rate"])),
+                "path": None,
+            }
         if isinstance(value, bytes):
             return {"bytes": value, "path": None}
         if is_stored(value):
             return {"bytes": value.get("bytes"), "path": value.get("path")}
+        _refuse_array(value)
         return super().encode_example(value)
 
     def cast_storage(self, storage: pa.Array) -> pa.Array:
@@ -182,70 +253,135 @@ class Audio(OurMedia, datasets.Audio):
             storage = pa.array(sounds, self.pa_type)
         return super().cast_storage(storage)
 
-    def _decode(self, value: dict[str, Any]) -> Any:
-        if not datasets.config.TORCHCODEC_AVAILABLE:
-            if needs_ffmpeg := re.search(r"[^/]*\.(aac|m4a)\b", value["path"] or "", re.I):
-                raise ImportError(f"To decode {needs_ffmpeg[0]!r}, install torchcodec")
-            return {
-                "path": value["path"],
-                **read_sound(_file_of(value), self.sampling_rate)._asdict(),
-            }
-        from .audio_decoder import AudioDecoder
+    def is_intact(self, value: Any, encoded: Encoded) -> bool:
+        if not getattr(value, "was_read", True):
+            return True
+        anew = self._decode(encoded)
+        return all(np.array_equal(value[key], anew[key]) for key in ("array", "sampling_rate"))
 
-        decoder = AudioDecoder(_bytes_of(value), value, self)
-        if self.skips(value):
-            decoder.decode_now()
-        return decoder
+    def _decode(self, value: Encoded) -> Any:
+        if datasets.config.TORCHCODEC_AVAILABLE and not self.keywords:
+            decoder = self._decoder(value)
+            if self.skips(value):
+                decoder.decode_now()
+            return decoder
+        sound = self._sound(value)
+        decoded = DecodedSound(
+            path=value["path"], array=sound.mono(), sampling_rate=sound.sampling_rate
+        )
+        decoded.decoded_from, decoded.channels = Source(value, self), sound.samples
+        return decoded
+
+    def _array(self, value: Encoded) -> Any:
+        return self._sound(value).samples
+
+    def _sound(self, value: Encoded) -> Sound:
+        rate, has_ffmpeg = self.sampling_rate, datasets.config.TORCHCODEC_AVAILABLE
+        if not has_ffmpeg and re.search(r"\.(aac|m4a|mp4)\b", value.member or "", re.I):
+            raise ImportError(f"To decode {value.member!r}, install torchcodec")
+        if not self.keywords:
+            return read_sound(value.read()).converted(None, 1).converted(rate)
+        cutter = Cutter(self.keywords, value.draw, rate, self.num_channels)
+        try:
+            if not self.stream_index:
+                return cutter.from_file(value.read())
+        except DoubtfulSoundError:
+            if not has_ffmpeg:
+                raise
+        return cutter.from_sound(recast(self, Audio, sampling_rate=None)._decoder(value).sound())
+
+    def _decoder(self, value: Encoded) -> Any:
+        from .torchcodec import AudioDecoder
+
+        return AudioDecoder(value.read(), Source(value, self))
 
 
 class Video(OurMedia, datasets.Video):
-    """`datasets.Video`, which reads a referenced clip only where it is played."""
+    """`datasets.Video` that can decode a clip of a fixed number of frames to an array.
 
-    def _decode(self, value: dict[str, Any]) -> Any:
-        content = _file_of(value) if value["bytes"] is None else value["bytes"]
-        video = datasets.Video.decode_example(self, {"bytes": content, "path": value["path"]})
-        video._hf_encoded = value
+    Args:
+        num_frames: How many frames a clip has. The other keywords need it.
+        fps: Take consecutive frames at this rate, and not frames spread over the whole video.
+        size, crop, scale, ratio, flip: As for `Image`. `crop` also says where a clip at `fps` lies.
+    """
+
+    keywords: Clip | None
+
+    def __init__(
+        self,
+        *arguments: Any,
+        num_frames: int | None = None,
+        fps: float | None = None,
+        size: int | tuple[int, int] | list[tuple[int, int]] | None = None,
+        crop: str | None = "center",
+        scale: float | tuple[float, float] | None = None,
+        ratio: tuple[float, float] | None = None,
+        flip: bool = False,
+        **keywords: Any,
+    ) -> None:
+        super().__init__(*arguments, **keywords)
+        self.keywords = Clip.of(num_frames, fps, size, crop, scale, ratio, flip)
+
+    def encode_example(self, value: Any) -> Any:
+        _refuse_array(value)
+        return super().encode_example(value)
+
+    def is_intact(self, value: Any, encoded: Encoded) -> bool:
+        return not self.keywords or super().is_intact(value, encoded)
+
+    def _decode(self, value: Encoded) -> Any:
+        if self.keywords:
+            video = self._array(value).view(DecodedClip)
+        else:
+            # A video that is a reference is read only where it is played.
+            content = value["bytes"] or Reference.parse(value["path"]).open()
+            video = datasets.Video.decode_example(self, {"bytes": content, "path": value["path"]})
+            from .torchcodec import VideoDecoder
+
+            video.__class__, video._hf_encoded = VideoDecoder, value
+        video.decoded_from = Source(value, self)
         return video
+
+    def _array(self, value: Encoded) -> Any:
+        assert self.keywords
+        return read_clip(value.read(), self.keywords, value.draw, self.stream_index)
 
 
 class Mesh(OurMedia, datasets.Mesh):
-    def _decode(self, value: dict[str, Any]) -> Any:
-        return datasets.Mesh.decode_example(
-            self, {"bytes": _bytes_of(value), "path": value["path"]}
-        )
+    def _decode(self, value: Encoded) -> Any:
+        return datasets.Mesh.decode_example(self, {"bytes": value.read(), "path": value["path"]})
 
 
 MEDIA: dict[str, type[Any]] = {"image": Image, "audio": Audio, "video": Video, "mesh": Mesh}
 
 
-def is_reference(value: Any) -> bool:
-    return value.get("bytes") is None and (value.get("path") or "").startswith(SCHEME)
+def original_of(value: Any) -> Encoded | None:
+    """The stored value that a decoded one came from, if nobody has changed that since."""
+    source = source_of(value)
+    return source.value if source and source.feature.is_intact(value, source.value) else None
 
 
-def is_stored(value: Any) -> bool:
-    """Whether a value is a member's bytes or a reference to them, and not some other file."""
-    return isinstance(value, dict) and (value.get("bytes") is not None or is_reference(value))
+def channels_of(sound: Any) -> Any:
+    """Channels by samples. Once its "array" has changed, a sound has only that."""
+    channels, array = getattr(sound, "channels", None), np.asarray(sound["array"])
+    is_current = channels is not None and np.array_equal(Sound(channels, 0).mono(), array)
+    return channels if is_current else np.atleast_2d(array)
 
 
-def _seed_of(value: Any) -> str:
-    """What decides an image's random choices. Outside a stream, it is new at each read."""
-    if isinstance(value, TaggedValue):
-        facts = value.stream
-        member = _member_name(facts["first_frame"] or value["path"])
-        return f"{facts['pass']} {file_name(facts['shard'] or '')}/{member}"
-    return value.seed if isinstance(value, Frame) else secrets.token_hex(8)
+def _is_decoded_sound(value: Any) -> bool:
+    return "array" in value if isinstance(value, dict) else hasattr(value, "was_read")
 
 
-def _member_name(path: str | None) -> str | None:
-    return Reference.parse(path).member if path and path.startswith(SCHEME) else path
+def _refuse_array(value: Any) -> None:
+    if hasattr(value, "shape"):
+        raise TypeError(
+            "A sound or a clip that has become an array cannot be cast or stored as media. Cast "
+            "before the `map` or `filter`, or give the column the features of an array."
+        )
 
 
-def _bytes_of(value: dict[str, Any]) -> bytes:
-    data = value["bytes"]
-    return Reference.parse(value["path"]).read() if data is None else bytes(data)
-
-
-def _file_of(value: dict[str, Any]) -> IO[bytes]:
-    if value["bytes"] is None:
-        return Reference.parse(value["path"]).open()
-    return io.BytesIO(value["bytes"])
+def _file_at(path: str, tokens: Tokens) -> bytes:
+    """Another builder's media may be paths or URLs, which `datasets` reads as it embeds them."""
+    stored = pa.array([{"bytes": None, "path": path}], datasets.Image.pa_type)
+    data: bytes = datasets.Image().embed_storage(stored, tokens)[0]["bytes"].as_py()
+    return data

@@ -5,28 +5,28 @@ from typing import Any
 
 import datasets
 import numpy as np
-import PIL.Image
 import pyarrow as pa
 
-from ..._errors import WebDatasetError
-from ..._media.image import in_mode
 from .. import internals
-from ..features.base import LISTS, JsonText
-from ..features.media import Image, OurMedia, is_stored
+from ..features.base import LISTS, JsonText, leaves
+from ..features.encoded import Tokens
+from ..features.media import OurMedia
 from ..features.schemas import array_ndim
-from .decoding import Tokens, name_sample
-from .row_maker import Skipped
-from .values import Row, differs_by_tags, without_context
+from .decoding import Decoder, Skipped
+from .values import Row, differs_by_context, holds_media, without_context
+
+Rows = Iterable[tuple[Any, Row]]
+"""As the nodes of a stream hand them to each other: each with a key of no meaning."""
 
 
 def cast_table(table: pa.Table, features: datasets.Features, schema: pa.Schema) -> pa.Table:
-    """`schema` is that of `features`, which is slow to compute. Media keep their tags."""
+    """`schema` is that of `features`, which is slow to compute. Media keep their context."""
     if table.schema == schema:
         return table
     columns, present = [], set(table.column_names)
     for field in schema:
         column = table[field.name] if field.name in present else pa.nulls(len(table), field.type)
-        if column.type != field.type and not differs_by_tags(column.type, field.type):
+        if column.type != field.type and not differs_by_context(column.type, field.type):
             chunks = without_context(table.select([field.name])).column(0).chunks
             column = pa.chunked_array([_cast(c, features[field.name]) for c in chunks], field.type)
         columns.append(column)
@@ -65,54 +65,68 @@ def _is_python_cast(found: pa.DataType, wanted: pa.DataType) -> bool:
 
 
 def cast_rows(
-    rows: Iterable[tuple[Any, Row]],
-    features: datasets.Features,
-    tokens: Tokens,
-    pads: bool = True,
-    cast_one: Callable[[Any, Any, Tokens], Any] | None = None,
+    rows: Rows, features: Any, tokens: Tokens, keeps: Callable[[Any, Any], bool] | None = None
 ) -> Iterator[tuple[Any, Row]]:
-    """Rows with their media decoded. One with a corrupt member is left out if its inlet skips."""
-    last, cast_one = None, cast_one or cast_value
-    for key, row in rows:
-        names = features if pads else [name for name in features if name in row]
-        try:
-            cast = {name: cast_one(row.get(name), features[name], tokens) for name in names}
-        except WebDatasetError as error:
-            name_sample(error, row)
-            raise
-        corrupt = [row[n] for n in names if cast[n] is None and is_stored(row.get(n))]
-        if not corrupt:
-            last = dict(cast)
-            yield key, cast
-        elif last and Skipped.of(corrupt[0]).refills:
-            yield key, dict(last)
+    """The rows with those of their columns cast that `features` has."""
+
+    def cast(row: Row) -> Row:
+        return row | {n: cast_value(row[n], f) for n, f in features.items() if n in row}
+
+    return _decoded(((key, cast(row)) for key, row in rows), Decoder(features, tokens, None, keeps))
 
 
-def cast_value(value: Any, feature: Any, tokens: Tokens = None) -> Any:
-    """`datasets` encodes and decodes every value anew, which blurs a JPEG and splits an array."""
+def converted_rows(rows: Rows, features: Any) -> Rows:
+    """`datasets` casts nothing that a `map` with features makes, not even to a rate or a mode."""
+    converting = {
+        name: feature
+        for name, feature in (features or {}).items()
+        if any(isinstance(leaf, OurMedia) and leaf.converts for leaf in leaves(feature))
+    }
+    return _decoded(rows, Decoder(converting, keeps=is_finished)) if converting else rows
+
+
+def is_finished(value: Any, feature: Any) -> bool:
+    """Whether a user's function has made an array of a value, or a sound at the right rate."""
+    if isinstance(value, dict) and "array" in value and isinstance(feature, datasets.Audio):
+        only_resamples = not (getattr(feature, "keywords", None) or feature.num_channels)
+        return only_resamples and feature.sampling_rate == value.get("sampling_rate")
+    return hasattr(value, "shape") and not hasattr(value, "decoded_from")
+
+
+def _decoded(rows: Rows, decoder: Decoder) -> Iterator[tuple[Any, Row]]:
+    """One row at a time, since the state of the nodes below follows what is taken from them."""
+    last = None
+    for key, given in rows:
+        for row in decoder.kept_rows([given]) if decoder.media else [given]:
+            if not isinstance(row, Skipped):
+                last = dict(row)
+                yield key, row
+            elif last and row.refills:
+                yield key, dict(last)
+
+
+def cast_value(value: Any, feature: Any) -> Any:
+    """Media to decode are left to a `Decoder`, and arrays stay whole.
+
+    `datasets` encodes and decodes every value anew, which blurs a JPEG and splits an array.
+    """
+    if isinstance(feature, OurMedia) and value is not None:
+        return value if feature.decode else dict(feature.encoded(value))
     if isinstance(value, dict) and isinstance(feature, dict):
-        return {key: cast_value(value.get(key), feature[key], tokens) for key in feature}
-    if isinstance(feature, OurMedia) and is_stored(value):
-        return feature.decode_example(value) if feature.decode else dict(value)
+        return {key: cast_value(value.get(key), feature[key]) for key in feature}
     if isinstance(value, list) and isinstance(feature, LISTS):
         if not array_ndim(feature) and _goes_item_by_item(value, feature):
-            return [cast_value(item, feature.feature, tokens) for item in value]
-    elif isinstance(value, PIL.Image.Image) and isinstance(feature, datasets.Image):
-        if not feature.decode:
-            return feature.encode_example(value)
-        is_ours = isinstance(feature, Image)
-        return feature.cast_image(value) if is_ours else in_mode(value, feature.mode)
+            return [cast_value(item, feature.feature) for item in value]
+    elif hasattr(value, "shape") and isinstance(feature, LISTS) and holds_media(feature):
+        return cast_value(list(value), feature)
     elif isinstance(value, np.ndarray) and value.ndim == array_ndim(feature) > 0:
-        element = feature
-        while isinstance(element, LISTS):
-            element = element.feature
+        element = next(leaves(feature))
         if element.dtype == value.dtype.name:
             return value
-    encoded = internals.encode_nested_example(
-        feature, internals.cast_to_python_objects(value), level=1
-    )
-    if internals.require_decoding(feature):
-        return internals.decode_nested_example(feature, encoded, tokens)
+    plain = internals.cast_to_python_objects(value)
+    encoded = internals.encode_nested_example(feature, plain, level=1)
+    if internals.require_decoding(feature) and not holds_media(feature):
+        return internals.decode_nested_example(feature, encoded)
     return str(encoded) if isinstance(encoded, JsonText) else encoded
 
 

@@ -12,40 +12,33 @@ import pyarrow.compute as pc
 
 from ..._columns.types import MEDIA_STORAGE
 from ..._tar.buffers import Ints
-from ..._tar.keys import URL
+from ..._tar.keys import KEY, URL
 from ..features.base import LISTS, leaves
-from ..features.media import TaggedValue
+from ..features.encoded import Context, Encoded
 from ..features.schemas import array_ndim
 
 Row = dict[str, Any]
-DecodeAll = Callable[[list[Any], Any], list[Any]]
 
-# Inside a stream, each media value carries these facts about the stream that it came from.
-# They become `TaggedValue.stream`, and are taken off before a table reaches a user.
-STREAM_FACTS = pa.struct(
-    {
-        "skips": pa.bool_(),
-        "refills": pa.bool_(),
-        # The rest decides the random choices of `Image`.
-        "pass": pa.string(),
-        "shard": pa.string(),
-        "first_frame": pa.string(),  # In a list, the path of its first item. Otherwise null.
-    }
+# Inside a stream, each media value carries its `Context`. Tables lose it before they reach a user.
+CONTEXT = pa.struct(
+    zip(
+        Context._fields,
+        [pa.string(), pa.string(), pa.string(), pa.bool_(), pa.bool_(), pa.float64()],
+        strict=True,
+    )
 )
-TAGGED_MEDIA = pa.struct([*MEDIA_STORAGE, ("stream", STREAM_FACTS)])
+MEDIA_IN_CONTEXT = pa.struct([*MEDIA_STORAGE, ("context", CONTEXT)])
 
 
-def python_values(
-    array: pa.Array, feature: Any, decode_all: DecodeAll | None = None, *, in_place: bool = False
-) -> list[Any]:
-    """JSON is parsed and an array is one ndarray. Media stay encoded without `decode_all`.
+def python_values(array: pa.Array, feature: Any, in_place: bool = False) -> list[Any]:
+    """JSON is parsed, an array is one ndarray, and media stay encoded.
 
     With `in_place`, a column of media may give Arrow's buffers instead of copies as `bytes`.
     """
     if array.null_count == len(array):
         return [None] * len(array)
     if array.null_count:
-        present = iter(python_values(array.drop_null(), feature, decode_all))
+        present = iter(python_values(array.drop_null(), feature))
         return [None if is_null else next(present) for is_null in array.is_null().to_pylist()]
     if isinstance(array, pa.ExtensionArray):
         array = array.storage
@@ -55,23 +48,23 @@ def python_values(
         ranges = zip(bounds, shapes.tolist(), strict=True)
         return [numbers[start:stop].reshape(shape).copy() for (start, stop), shape in ranges]
     if isinstance(feature, dict):
-        columns = [python_values(array.field(key), feature[key], decode_all) for key in feature]
+        columns = [python_values(array.field(key), feature[key]) for key in feature]
         return as_dicts(list(feature), columns, len(array))
     if isinstance(feature, LISTS):
-        items = python_values(array.flatten(), feature.feature, decode_all)
+        items = python_values(array.flatten(), feature.feature)
         stops = pc.list_value_length(array).to_numpy().cumsum().tolist()
         return [items[start:stop] for start, stop in pairwise([0, *stops])]
     if isinstance(feature, datasets.Json):
         return _parsed(array.to_pylist(), feature)
-    if array.type in (MEDIA_STORAGE, TAGGED_MEDIA):
-        files = array.field("bytes")
-        files = [file.as_buffer() for file in files] if in_place else files.to_pylist()
-        values = as_dicts(["bytes", "path"], [files, array.field("path").to_pylist()], len(array))
-        if array.type == TAGGED_MEDIA and needs_decoding(feature):
-            values = list(map(_tagged_value, values, array.field("stream").to_pylist()))
-    else:
-        values = array.to_pylist()
-    return decode_all(values, feature) if decode_all and needs_decoding(feature) else values
+    if array.type not in (MEDIA_STORAGE, MEDIA_IN_CONTEXT):
+        return array.to_pylist()  # type: ignore[no-any-return]
+    files = array.field("bytes")
+    files = [file.as_buffer() for file in files] if in_place else files.to_pylist()
+    values = as_dicts(["bytes", "path"], [files, array.field("path").to_pylist()], len(array))
+    if array.type == MEDIA_STORAGE or not needs_decoding(feature):
+        return values
+    contexts = map(Context, *(field.to_pylist() for field in array.field("context").flatten()))
+    return [Encoded.of(v, c) if c.pass_name else v for v, c in zip(values, contexts, strict=True)]
 
 
 def _parsed(texts: list[str], feature: Any) -> list[Any]:
@@ -81,53 +74,47 @@ def _parsed(texts: list[str], feature: Any) -> list[Any]:
         return list(map(feature.decode_example, texts))
 
 
-def _tagged_value(value: Row, stream: dict[str, Any] | None) -> Row:
-    if stream is None:
-        return value
-    with_tag = TaggedValue(value)
-    with_tag.stream = stream
-    return with_tag
-
-
 def with_context(
-    table: pa.Table, samples: pa.Table, skips: bool, refills: bool, pass_name: str
+    table: pa.Table,
+    samples: pa.Table,
+    skips: bool,
+    refills: bool,
+    pass_name: str,
+    aspects: pa.Array | None = None,
 ) -> pa.Table:
-    """The table with `facts` and its row's URL in each media value, also in lists of media."""
-    urls, facts = samples[URL], {"skips": skips, "refills": refills, "pass": pass_name}
+    """The table with a `Context` in each media value. `samples` has its rows' URLs and keys."""
+    media = [
+        n for n, field in enumerate(table.schema) if _innermost_type(field.type) == MEDIA_STORAGE
+    ]
+    if not media:
+        return table
+    names = (one_array(samples[name]).cast(pa.string()) for name in (URL, KEY))
+    settings = (pa.repeat(value, len(table)) for value in (pass_name, skips, refills))
+    aspects = pa.nulls(len(table), pa.float64()) if aspects is None else aspects
+    of_rows = pa.StructArray.from_arrays([*names, *settings, aspects], fields=list(CONTEXT))
 
-    def tag(media: pa.StructArray, shards: pa.Array, first_frames: pa.Array) -> pa.StructArray:
-        types = {field.name: field.type for field in STREAM_FACTS}
-        found = {n: pa.repeat(pa.scalar(v, types[n]), len(media)) for n, v in facts.items()}
-        found |= {"shard": shards.cast(pa.string()), "first_frame": first_frames}
-        stream = pa.StructArray.from_arrays([found[n] for n in types], fields=list(STREAM_FACTS))
-        return _struct([*media.flatten(), stream], TAGGED_MEDIA, media)
+    def added(array: pa.Array, contexts: pa.Array) -> pa.Array:
+        if array.type == MEDIA_STORAGE:
+            return _struct([*array.flatten(), contexts], MEDIA_IN_CONTEXT, array)
+        owners = np.arange(len(array)).repeat(_lengths(array))
+        return _lists_of(added(array.flatten(), contexts.take(owners)), array)
 
-    for number, field in enumerate(table.schema):
-        if field.type == MEDIA_STORAGE:
-            nothing = pa.nulls(len(table), pa.string())
-            column = tag(one_array(table.column(number)), one_array(urls), nothing)
-        elif pa.types.is_list(field.type) and field.type.value_type == MEDIA_STORAGE:
-            lists = one_array(table.column(number))
-            media, lengths = lists.flatten(), _lengths(lists)
-            rows = np.arange(len(lists)).repeat(lengths)
-            first_frames = media.flatten()[1].take((lengths.cumsum() - lengths)[rows])
-            column = _lists_of(tag(media, one_array(urls).take(rows), first_frames), lists)
-        else:
-            continue
-        table = table.set_column(number, field.name, column)
+    for number in media:
+        column = added(one_array(table.column(number)), of_rows)
+        table = table.set_column(number, table.field(number).name, column)
     return table
 
 
 def without_context(table: pa.Table) -> pa.Table:
     return change_media(
-        table, TAGGED_MEDIA, lambda media: _struct(media.flatten()[:2], MEDIA_STORAGE, media)
+        table, MEDIA_IN_CONTEXT, lambda media: _struct(media.flatten()[:2], MEDIA_STORAGE, media)
     )
 
 
-def differs_by_tags(found: pa.DataType, wanted: pa.DataType) -> bool:
+def differs_by_context(found: pa.DataType, wanted: pa.DataType) -> bool:
     if pa.types.is_list(found) and pa.types.is_list(wanted):
-        return differs_by_tags(found.value_type, wanted.value_type)
-    return bool(found == TAGGED_MEDIA and wanted == MEDIA_STORAGE)
+        return differs_by_context(found.value_type, wanted.value_type)
+    return bool(found == MEDIA_IN_CONTEXT and wanted == MEDIA_STORAGE)
 
 
 def _innermost_type(type_: pa.DataType) -> pa.DataType:
@@ -176,6 +163,21 @@ def needs_decoding(feature: Any) -> bool:
 
 def holds_media(feature: Any) -> bool:
     return any(map(needs_decoding, leaves(feature)))
+
+
+def map_media(
+    value: Any, feature: Any, change: Callable[..., Any], place: tuple[int, ...] = ()
+) -> Any:
+    """A copy of a nested value, with `change(media, its feature, its place)` for what is decoded.
+
+    A place is a value's number in each of the lists around it.
+    """
+    if isinstance(feature, dict) and isinstance(value, dict):
+        return {k: map_media(item, feature.get(k), change, place) for k, item in value.items()}
+    is_list = isinstance(value, list) or (isinstance(value, np.ndarray) and value.dtype == object)
+    if isinstance(feature, LISTS) and is_list:
+        return [map_media(v, feature.feature, change, (*place, n)) for n, v in enumerate(value)]
+    return change(value, feature, place) if value is not None and needs_decoding(feature) else value
 
 
 def json_as_text(value: Any, feature: Any) -> Any:
