@@ -66,12 +66,21 @@ def test_labels(members, type_):
     assert takes_fast_path("cls", members, type_) or not is_plain
 
 
-@settings(max_examples=100)
-@given(st.lists(json_values, min_size=1, max_size=3), st.sampled_from([None, 1]), st.booleans())
-def test_json(values, indent, sees_all):
-    objects = [{"a": value} for value in values]
-    members = [json.dumps(item, indent=indent).encode() for item in objects]
-    takes_fast_path("json", members, type_of(objects if sees_all else objects[:1]))
+def test_json():
+    taken = []
+
+    @settings(max_examples=100)
+    @given(st.lists(json_values, min_size=1, max_size=3), st.sampled_from([None, 1]), st.booleans())
+    def compare(values, indent, sees_all):
+        objects = [{"a": value} for value in values]
+        members = [json.dumps(item, indent=indent).encode() for item in objects]
+        taken.append(
+            takes_fast_path("json", members, type_of(objects if sees_all else objects[:1]))
+        )
+
+    compare()
+    # A path that always declined would never be compared.
+    assert len(taken) / 10 < sum(taken) < len(taken), sum(taken)
 
 
 ODD_VALUES = """1 -0 -0.0 1.0 1e2 1E400 1e-400 01 +1 1. .5 0x1 9007199254740993 9223372036854775808

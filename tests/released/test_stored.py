@@ -109,9 +109,9 @@ def test_the_holes_of_unfinished_shards_are_not_read_as_data(restore, release, n
 
 @pytest.mark.parametrize(("release", "name"), each_stored("saved"))
 def test_a_saved_dataset_is_known_as_ours(restore, release, name):
-    """Anyone else's would have its JSON rounded, and would raise at a corrupt image."""
     webdataset_builder.register()
     dataset = datasets.load_from_disk(restore(release, f"saved/{name}") / "saved")
+    assert isinstance(dataset.features["png"], webdataset_builder.Image)
     assert contents(dataset) == record(release)["saved"][name]
 
 
