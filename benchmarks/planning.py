@@ -11,11 +11,12 @@ from webdataset_builder._hf.chain.resume import saved_workers
 from webdataset_builder._index.shard import Position, Shard
 from webdataset_builder._options import Options
 from webdataset_builder._order.epoch import Division, Order
+from webdataset_builder._plan.plan import Ordering
 from webdataset_builder._storage.access import Access
 from webdataset_builder._stream.share import Share
 from webdataset_builder._stream.state.checkpoint import Checkpoint
 from webdataset_builder._stream.stream import Stream
-from webdataset_builder._survey.opening import open_reader
+from webdataset_builder._survey.load import Load
 
 COUNTS = np.random.default_rng(0).integers(5_000, 15_001, size=100_000)
 RANKS, WORKERS, WINDOW = 1024, 8, 10_000
@@ -23,7 +24,7 @@ RANKS, WORKERS, WINDOW = 1024, 8, 10_000
 
 def spans_of_a_rank() -> int:
     order = Order(COUNTS, seed=0, epoch=1)
-    return len(Share.planned(order, 1, Division(RANKS // 2, RANKS), Options()).spans)
+    return len(Share.planned(order, 1, Division(RANKS // 2, RANKS), Ordering()).spans)
 
 
 def seconds_to_resume() -> float:
@@ -40,7 +41,7 @@ def seconds_to_resume() -> float:
 
 def _stream(shards: list[Shard], rank: int, world_size: int, states: Any) -> Stream:
     options = Options(shuffle=WINDOW, rank=rank, world_size=world_size)
-    return Stream.of(open_reader(options, Access()), shards, {}, saved_workers(states))
+    return Stream.of(Load.of(options, Access()).reader, shards, saved_workers(states))
 
 
 def _states(stream: Stream) -> list[dict[str, Any]]:
@@ -49,7 +50,7 @@ def _states(stream: Stream) -> list[dict[str, Any]]:
 
     def worker(rank: int, number: int) -> dict[str, Any]:
         division = Division(rank, RANKS, cuts=((number, WORKERS),))
-        share = Share.planned(order, 0, division, stream.reader.options)
+        share = Share.planned(order, 0, division, stream.reader.plan.order)
         positions = [Position(0, 5, None, 1, 2)] * len(share.spans[:16])
         checkpoint = Checkpoint(positions=positions, window=4, steps=1, slot=WINDOW // 2)
         checkpoint = checkpoint._replace(left=share.left(checkpoint))

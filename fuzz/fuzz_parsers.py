@@ -23,7 +23,7 @@ with atheris.instrument_imports(include=["webdataset_builder._tar", "webdataset_
     from webdataset_builder._tar.header import CHKSUM, MAGIC, pax_records, read_member
     from webdataset_builder._tar.links import resolve_links
     from webdataset_builder._tar.members import BLOCK
-    from webdataset_builder._tar.samples import group, regroup
+    from webdataset_builder._tar.samples import Naming, group, regroup
     from webdataset_builder._tar.scanner import Scanner
 
 
@@ -35,7 +35,7 @@ def fuzz_tar(data):
     members = scanner.feed(window)
     scanner.finish(len(data), window[scanner.position :])
     assert scanner.damage or (members.end <= len(data)).all()
-    regroup(group(resolve_links(members, len(data)), "first_dot", case_sensitive=False)[0])
+    regroup(group(resolve_links(members, len(data)), Naming(case_sensitive=False))[0])
 
 
 def fuzz_pax(data):

@@ -12,11 +12,13 @@ if TYPE_CHECKING:
     from ._hf.registry import register, unregister
     from ._hf.webdataset import WebDataset
     from ._hf.write import write
+    from ._options import Join
     from ._tar.pairs import group_samples
 
 __all__ = [
     "Audio",
     "Image",
+    "Join",
     "SampleError",
     "SchemaError",
     "ShardError",
@@ -35,6 +37,7 @@ __all__ = [
 _HOMES = {
     "Audio": "_hf.features.media",
     "Image": "_hf.features.media",
+    "Join": "_options",
     "Video": "_hf.features.media",
     "WebDataset": "_hf.webdataset",
     "WebDatasetConfig": "_hf.config",

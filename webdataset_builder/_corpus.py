@@ -16,11 +16,11 @@ from ._errors import NotShardsError, public_url
 from ._files.patterns import files_in, find_files, folder_of
 from ._index.shard import Shard
 from ._options import Options
-from ._reader.reader import Reader
+from ._plan.draft import Draft
 from ._storage.access import Access
 from ._storage.names import is_shard, is_sidecar
 from ._storage.storage import path_of
-from ._survey.opening import open_splits
+from ._survey.load import Load
 
 _HUB_ID = re.compile(r"(hf://datasets/)?((\w[\w.-]*)/[\w.-]+)(?:@([\w.-]+))?(?(1)/?)")
 
@@ -34,7 +34,7 @@ class Home(NamedTuple):
 
 
 class Corpus(NamedTuple):
-    reader: Reader
+    load: Load
     splits: dict[str, list[Shard]]
     home: Home | None
     has_card_options: bool
@@ -64,6 +64,9 @@ def open_corpus(
 ) -> Corpus:
     """`given` options win over a card's. Without `needs_splits`, only a card divides a folder."""
     Options(**given).validate()
+    subset = {name: given[name] for name in ("filters", "join", "join_on") if name in given}
+    checked = Draft(Options(**subset)).options
+    given = {**given, **{name: getattr(checked, name) for name in subset}}
     if not patterns:
         raise ValueError("Name at least one shard")
     card_options: dict[str, Any] = {}
@@ -71,8 +74,8 @@ def open_corpus(
         files = {"train": find_files(patterns, access)}
     else:
         home, files, card_options = _look_into(home, access, needs_splits)
-    reader, splits = open_splits(files, Options(**{**card_options, **given}), access)
-    return Corpus(reader, splits, home, bool(card_options))
+    load = Load.of(Options(**{**card_options, **given}), access)
+    return Corpus(load, load.shards(files), home, bool(card_options))
 
 
 def home_of(patterns: Sequence[str]) -> Home | None:

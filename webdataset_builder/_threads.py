@@ -70,7 +70,7 @@ def pause(seconds: float) -> None:
 
 
 def thread_count(requested: int | None) -> int:
-    """The threads to compute on. By default, a machine's ranks and their workers share its cores."""
+    """The threads to compute on. By default, ranks and their workers share the cores."""
     if requested:
         return requested
     ranks = os.environ.get("LOCAL_WORLD_SIZE", "")

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,19 +12,16 @@ import pyarrow as pa
 import ray.data
 from ray.data.block import BlockMetadata
 
-from ._columns.types import STRING, Schema
+from ._columns.types import STRING, arrow_type
 from ._corpus import open_corpus
 from ._errors import public_url
 from ._index.shard import Shard
 from ._options import Options
 from ._order.epoch import Span
 from ._reader.counts import split_spans
-from ._reader.part import runs_of
-from ._reader.reader import Reader
-from ._reader.report import Report
+from ._reader.reader import Reader, whole_spans
 from ._storage.access import Access
-from ._survey.inference import storage_of, whole
-from ._survey.survey import survey
+from ._tar.buffers import runs_of
 from ._tar.keys import KEY, URL
 
 __all__ = ["read_webdataset"]
@@ -49,18 +47,13 @@ def read_webdataset(
     One folder or Hub id is a dataset, with the card and the splits that `load_dataset` sees.
     `options` are those of `load_dataset("webdataset", ...)`, except the ones that order a stream.
     """
-    if Options(**options).orders_stream:
-        raise ValueError(
-            "shuffle, rank, world_size, repeat and resume do not apply here. Use Ray's "
-            "random_shuffle and streaming_split."
-        )
+    Options(**options).refuse_order("Use Ray's random_shuffle and streaming_split")
     listed = [paths] if isinstance(paths, str | os.PathLike) else paths
     patterns = [os.fspath(path) for path in listed]
     access = Access(token, storage_options or {})
     corpus = open_corpus(patterns, {"num_threads": 1, **options}, access)
     shards = corpus.shards_of(split)
-    reader, schema = survey(corpus.reader, [shards])
-    source = _Datasource(reader, shards, schema, override_num_blocks)
+    source = _Datasource(corpus.load.survey({"": shards}), shards, override_num_blocks)
     return ray.data.read_datasource(
         source,
         # Left to itself, Ray would cut the tasks' output into 200 blocks, at a cost for each.
@@ -71,12 +64,10 @@ def read_webdataset(
 
 
 class _Datasource(ray.data.Datasource):
-    def __init__(
-        self, reader: Reader, shards: list[Shard], schema: Schema, task_count: int | None
-    ) -> None:
+    def __init__(self, reader: Reader, shards: list[Shard], task_count: int | None) -> None:
         super().__init__()
         self._projection_map: dict[str, str] | None = None
-        self._reader, self._schema = reader, schema
+        self._reader = reader
         # Each remote size would cost a request, so there the first shard stands for all.
         first_size = reader.storage.source(shards[0].url).stat().size or TASK_BYTES
         sizes = [reader.storage.free_size(shard.url) or first_size for shard in shards]
@@ -87,7 +78,7 @@ class _Datasource(ray.data.Datasource):
         self._task_bytes = share if task_count else min(TASK_BYTES, max(SMALLEST_TASK_BYTES, share))
         # A little slack keeps shards of about the size of a task whole.
         size = self._task_bytes * 5 // 4
-        self._shards, sized = split_spans(reader.requiring(schema), shards, whole(shards), size)
+        self._shards, sized = split_spans(reader, shards, whole_spans(shards), size)
         self._spans = [span for span, _ in sized]
         self._sizes = np.array([size or sizes[span.shard] for span, size in sized], np.int64)
         self.tasks = runs_of((self._sizes.cumsum() - self._sizes // 2) // self._task_bytes)
@@ -103,22 +94,18 @@ class _Datasource(ray.data.Datasource):
 
     def get_read_tasks(self, parallelism: int, *_: Any, **__: Any) -> list["ray.data.ReadTask"]:
         selected = self._projection_map
-        names = [*self._schema, KEY, URL] if selected is None else list(selected) or [KEY]
-        reader, schema = self._reader, self._schema
-        # Where samples can be left out, a column that is not selected still has its say.
-        options = reader.options
-        if selected is not None and (options.missing, options.on_error) == ("null", "raise"):
-            schema = {name: type_ for name, type_ in schema.items() if name in names}
-            reader = reader.narrowed(schema)
-        arrow = storage_of({name: schema.get(name, STRING) for name in names})
+        plan = self._reader.plan
+        names = [*plan.schema, KEY, URL] if selected is None else list(selected) or [KEY]
+        reader = replace(self._reader, plan=plan if selected is None else plan.narrowed(names))
+        arrow = pa.schema({name: arrow_type(plan.schema.get(name, STRING)) for name in names})
         # Keys to filter by and a side table can be large, so all tasks share one copy of them.
-        shared = ray.put((reader, self._shards)) if options.filters or options.join else None
+        shared = ray.put((reader, self._shards)) if plan.judge or plan.joins else None
         tasks = []
-        for start, stop in self.tasks:
-            numbers = [span.shard for span in self._spans[start:stop]]
+        for run in self.tasks:
+            numbers = [span.shard for span in self._spans[run]]
             shards = [self._shards[number] for number in numbers]
-            spans = [span._replace(shard=n) for n, span in enumerate(self._spans[start:stop])]
-            size = int(self._sizes[start:stop].sum())
+            spans = [span._replace(shard=n) for n, span in enumerate(self._spans[run])]
+            size = int(self._sizes[run].sum())
             files = list(dict.fromkeys(public_url(shard.url) for shard in shards))
             metadata = BlockMetadata(
                 num_rows=None, size_bytes=size, input_files=files, exec_stats=None
@@ -126,7 +113,7 @@ class _Datasource(ray.data.Datasource):
             inputs = (
                 partial(_fetched, shared, numbers) if shared else partial(tuple, [reader, shards])
             )
-            read = _task(inputs, spans, schema, names)
+            read = _task(inputs, spans, names)
             tasks.append(ray.data.ReadTask(read, metadata, schema=arrow))
         return tasks
 
@@ -137,12 +124,12 @@ def _fetched(shared: Any, numbers: list[int]) -> tuple[Reader, list[Shard]]:
 
 
 def _task(
-    inputs: Callable[[], tuple[Any, ...]], spans: Sequence[Span], schema: Schema, names: list[str]
+    inputs: Callable[[], tuple[Any, ...]], spans: Sequence[Span], names: list[str]
 ) -> Callable[[], Iterator[pa.Table]]:
     def read() -> Iterator[pa.Table]:
         reader, shards = inputs()
-        with closing(Report(reader.options)) as report:
-            for batch in reader.batches(shards, spans, schema, report):
+        with closing(reader.report()) as report:
+            for batch in reader.batches(shards, spans, report):
                 yield batch.table.select(names)
 
     return read

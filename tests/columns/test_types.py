@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 
 from tests.columns.values import comparable, json_values
 from tests.support import ours, write_tar
-from webdataset_builder._columns.types import JSON, accepts, join, type_of
-from webdataset_builder._survey.inference import has_drifted
+from webdataset_builder._columns.types import JSON, accepts, has_drifted, join, type_of
 
 
 @settings(max_examples=200)

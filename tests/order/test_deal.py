@@ -13,10 +13,11 @@ from tests.order.shards import spoiling, write_counts, write_indexes, write_shar
 from tests.servers import serve
 from webdataset_builder._columns.types import INT, STRING
 from webdataset_builder._options import Options
+from webdataset_builder._plan.draft import Draft
 from webdataset_builder._storage.access import Access
 from webdataset_builder._stream.saved_states import SavedWorker
 from webdataset_builder._stream.stream import Stream
-from webdataset_builder._survey.opening import open_splits
+from webdataset_builder._survey.load import Load
 
 
 @pytest.fixture(autouse=True)
@@ -30,8 +31,8 @@ def workers_of(paths, ranks, workers, states=(), epoch=0, **options):
     saved = [[SavedWorker(epoch, [state]) for state in of_rank] for of_rank in states]
     for rank in range(ranks):
         given = Options(rank=rank, world_size=ranks, num_threads=1, **options)
-        reader, splits = open_splits({"train": paths}, given, Access())
-        stream = Stream.of(reader, splits["train"], {"cls": INT, "txt": STRING}, saved)
+        load = Load(Draft(given, {"cls": INT, "txt": STRING}), Access())
+        stream = Stream.of(load.reader, load.shards({"train": paths})["train"], saved)
         if epoch and stream.listed:
             order = np.random.default_rng(epoch).permutation(len(stream.listed))
             stream = replace(stream, listed=[stream.listed[number] for number in order])

@@ -10,11 +10,6 @@ import pytest
 from tests.support import keys, ours, tar_bytes, text_members, write_tar
 from webdataset_builder import WebDatasetError
 from webdataset_builder._index.references import Reference
-from webdataset_builder._options import Options
-from webdataset_builder._reader.report import Report
-from webdataset_builder._storage.access import Access
-from webdataset_builder._survey.inference import infer_schema, whole
-from webdataset_builder._survey.opening import open_splits
 
 WHOLE = tar_bytes(text_members(2, start=500))
 LINK = tarfile.TarInfo("b.txt")
@@ -90,9 +85,6 @@ def test_a_resume_inside_a_rewritten_shard_is_refused(tmp_path):
 
 def test_references_name_their_own_shards(tmp_path):
     files = [write_tar(tmp_path / f"{n}.tar", {f"{n}.png": b"%d" % n}) for n in range(10)]
-    shard_reader, splits = open_splits({"train": files}, Options(media="reference"), Access())
-    shards = splits["train"]
-    report, schema = Report(shard_reader.options), infer_schema(shard_reader, [shards])
-    batches = shard_reader.batches(shards, whole(shards), schema, report)
-    paths = [value["path"] for batch in batches for value in batch.table["png"].to_pylist()]
+    stream = ours(files, streaming=True, media="reference").decode(False)
+    paths = [row["png"]["path"] for row in stream]
     assert [Reference.parse(path).read() for path in paths] == [b"%d" % n for n in range(10)]

@@ -12,10 +12,10 @@ import pytest
 from tests.index_support import write_index
 from tests.support import keys, ours, write_tar
 from webdataset_builder import SampleError
-from webdataset_builder._index.scan import scan_plain
+from webdataset_builder._index.scan import scan
 from webdataset_builder._storage.local import LocalFile
 from webdataset_builder._tar.index_formats import write_dali_index
-from webdataset_builder._tar.samples import group
+from webdataset_builder._tar.samples import Naming
 
 MEMBERS = {
     "d.x/a.one": b"\1\0\2\0",
@@ -76,8 +76,7 @@ def rows_of(shard, **options):
 
 
 def our_index(shard):
-    members = scan_plain(LocalFile(shard)).listing.members
-    return write_dali_index(group(members, "first_dot", True)[0])
+    return write_dali_index(scan(LocalFile(shard), Naming()).samples)
 
 
 def run_wds2idx(shard):

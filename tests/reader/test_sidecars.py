@@ -31,7 +31,7 @@ def shards(tmp_path):
 def scans(monkeypatch):
     """The shards that were scanned for an index to keep."""
     scanned, scan = [], indexes.scan
-    monkeypatch.setattr(indexes, "scan", lambda s, rule: scanned.append(s.url) or scan(s, rule))
+    monkeypatch.setattr(indexes, "scan", lambda s, names: scanned.append(s.url) or scan(s, names))
     return scanned
 
 

@@ -82,7 +82,7 @@ def test_both_paths_agree_with_arrow(filters):
 def test_the_lookup_agrees_with_a_dict():
     known = [b"", b"\0", b"\0\0", *(b"%0*d" % (n % 23, n) for n in range(1, 70_000))]
     asked = [*known[::7], b"\0\0\0", b"x", known[22] + b"\0"]
-    lookup = Lookup(pa.array([b"cut", *known], pa.large_binary())[1:])
+    lookup = Lookup(pa.chunked_array([[b"cut", *known[:99]], [], known[99:]])[1:])
     rows = {key: row for row, key in enumerate(known)}
     found = lookup.rows_of(pa.array(asked, pa.large_binary()))
     assert found.tolist() == [rows.get(key, -1) for key in asked]
@@ -189,7 +189,7 @@ def test_a_cache_belongs_to_its_filter_and_a_card_sets_none(tmp_path):
 
 def test_the_digest_is_the_same_in_another_process():
     code = "Filter([('__key__', 'in', set('abcdefg')), ('x', 'in', {0.5, 2.0})]).digest"
-    script = f"from webdataset_builder._filters.filter import Filter; print({code})"
+    script = f"from webdataset_builder._subset.filter import Filter; print({code})"
     environment = os.environ | {"PYTHONHASHSEED": "1"}
     printed = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
     assert printed.strip() == eval(code) != eval(code.replace("g", "h", 1))

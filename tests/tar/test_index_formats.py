@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tests.index_support import entries_of, index_text
 from tests.support import text_members, write_tar
 from webdataset_builder import ShardError
-from webdataset_builder._index.scan import scan_plain
+from webdataset_builder._index.scan import scan
 from webdataset_builder._index.sidecars import read_count_file
 from webdataset_builder._storage.local import LocalFile
 from webdataset_builder._tar.index_formats import (
@@ -17,7 +17,7 @@ from webdataset_builder._tar.index_formats import (
     read_kept_index,
     write_dali_index,
 )
-from webdataset_builder._tar.samples import group
+from webdataset_builder._tar.samples import Naming
 
 # Written by release 0.1.0. Never regenerate it: caches like it are on users' disks.
 KEPT_VERSION_1 = base64.b64decode(
@@ -37,8 +37,7 @@ KEPT_VERSION_1 = base64.b64decode(
 
 
 def written(path):
-    members = scan_plain(LocalFile(path)).listing.members
-    return write_dali_index(group(members, "first_dot", True)[0])
+    return write_dali_index(scan(LocalFile(path), Naming()).samples)
 
 
 def facts(listing):

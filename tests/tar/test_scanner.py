@@ -21,7 +21,7 @@ from webdataset_builder._tar.members import (
     SYMBOLIC_LINK,
     Members,
 )
-from webdataset_builder._tar.samples import group
+from webdataset_builder._tar.samples import Naming, group
 from webdataset_builder._tar.scanner import Scanner
 
 DIALECTS = {"ustar": tarfile.USTAR_FORMAT, "gnu": tarfile.GNU_FORMAT, "pax": tarfile.PAX_FORMAT}
@@ -169,7 +169,7 @@ def test_malformed_pax_records(data):
 def whole_samples(data):
     """The samples that a reader keeps, and the damage."""
     members, damage = scanned(data)
-    samples, _ = group(members, "first_dot", case_sensitive=True)
+    samples, _ = group(members, Naming())
     return listed((samples[:-1] if damage and len(samples) else samples).members), damage
 
 

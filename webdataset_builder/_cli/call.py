@@ -29,7 +29,7 @@ def call_lines(arguments: Namespace, corpus: Corpus) -> list[str]:
     patterns = list(map(public_url, arguments.shards))
     files: Any = _single(patterns)
     if corpus.home or any(map(folder_of, patterns)):
-        storage = corpus.reader.storage
+        storage = corpus.load.storage
         files = {s: _single(patterns_for(shards, storage)) for s, shards in corpus.splits.items()}
     elif any(expand(pattern) != [pattern] for pattern in patterns):
         # `load` looks up long lists of URLs in parallel.

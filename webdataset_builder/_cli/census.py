@@ -3,13 +3,15 @@
 from collections import Counter
 from collections.abc import Generator, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from typing import cast
 
 import numpy as np
 
-from .._columns.types import Schema
+from .._columns.chunk import Chunk, Decoder
 from .._errors import WebDatasetError
 from .._index.index import Index
+from .._index.scan import scan
 from .._index.shard import Shard
 from .._progress import progress
 from .._reader.reader import Reader
@@ -17,8 +19,9 @@ from .._storage.local import LocalPieces
 from .._storage.source import Range, Source
 from .._storage.storage import threads_for
 from .._storage.volumes import blame_shard
+from .._subset.sides import Sides
 from .._tar.buffers import Bytes, Ints
-from .._tar.samples import Samples, group_by
+from .._tar.samples import Samples, group
 from .._threads import ordered_map
 
 HEAD = 16 << 20
@@ -46,14 +49,13 @@ def combined(censuses: Iterable[Census]) -> Census:
     return total
 
 
-def take_census(reader: Reader, shards: list[Shard], schema: Schema, must_be_exact: bool) -> Census:
+def take_census(reader: Reader, shards: list[Shard], must_be_exact: bool) -> Census:
     def look_at(shard: Shard) -> tuple[Shard, int, Index | None]:
         source = reader.storage.source(shard.url)
-        index = reader.indexes.rescan(source) if source.seeks_freely or must_be_exact else None
+        index = scan(source, reader.plan.naming) if source.seeks_freely or must_be_exact else None
         return shard, source.stat().size or 0, index or reader.indexes.from_sidecar(shard)
 
-    threads = threads_for(shards[0].url, reader.options.num_threads)
-    reader = reader.requiring(schema)
+    threads = threads_for(shards[0].url, reader.plan.num_threads)
     census, unknown = Census(len(shards)), []
     for shard, size, index in progress(
         ordered_map(look_at, shards, threads), len(shards), "Counting"
@@ -62,7 +64,7 @@ def take_census(reader: Reader, shards: list[Shard], schema: Schema, must_be_exa
         if index:
             census.samples += _tally(census, reader, shard, reader.kept(shard, index))
             census.problems += [blame_shard(index.damage, shard.url)] if index.damage else []
-        elif shard.count is not None and not reader.judge:
+        elif shard.count is not None and not reader.plan.judge:
             census.samples += shard.count
         else:
             unknown.append((shard, size))
@@ -78,12 +80,16 @@ def take_census(reader: Reader, shards: list[Shard], schema: Schema, must_be_exa
 
 
 def _tally(census: Census, reader: Reader, shard: Shard, samples: Samples) -> int:
-    selection = reader.selection
+    selection = reader.plan.selection
     census.seen += len(samples)
-    if side := reader.side_of(shard):
-        side_rows = side.rows_of(samples)
-        for column, entry in selection.joined(side.names).items():
-            values, _ = side.column(entry, side_rows[side_rows >= 0])
+    # A join by a member's value cannot be followed from the headers alone.
+    by_key = [
+        (j, data) for j, data in zip(reader.plan.joins, shard.sides, strict=True) if not j.key
+    ]
+    sides = Sides([join for join, _ in by_key], [data for _, data in by_key])
+    for found, columns, _ in sides.matches(Decoder(Chunk.without_bytes(samples), selection)):
+        for (side, _, side_rows), (column, entry) in product(found, columns.items()):
+            values = side.column(entry, side_rows)[0]
             census.present[column] += len(values) - values.null_count
             census.sizes[column] += values.nbytes
     # The members of each field, found with one sort, since there may be thousands of fields.
@@ -103,16 +109,16 @@ def _tally(census: Census, reader: Reader, shard: Shard, samples: Samples) -> in
 def _first_samples(reader: Reader, shard: Shard) -> tuple[Samples, int | None]:
     """The samples that count in a shard's head, and the bytes they cover: None for the whole."""
     head = cast(Source, _Head(reader.storage.source(shard.url)))
-    index = reader.indexes.rescan(head)
+    index = scan(head, reader.plan.naming)
     members = index.listing.members
     if not index.damage or not len(members):
         return reader.kept(shard, index, head), None
-    if reader.judge:  # A filter judges whole samples, so the one that is cut does not count.
+    if reader.plan.judge:  # A filter judges whole samples, so the one that is cut does not count.
         end = int(index.samples.members.end.max(initial=1))
         return reader.kept(shard, index, head), HEAD if index.listing.compressed else end
-    samples = group_by(members, reader.options)[0]
+    samples = group(members, reader.plan.naming)[0]
     covered = HEAD if index.listing.compressed else int(members.end[-1])
-    return samples.where(reader.selection.kept(samples)), covered
+    return samples, covered
 
 
 class _Head:

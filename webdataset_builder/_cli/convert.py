@@ -16,13 +16,12 @@ from .._reader.reader import Reader
 from .._storage.names import may_describe
 from .._storage.storage import path_of
 from .._storage.volumes import volumes_of
-from .._survey.opening import open_reader
-from .._survey.survey import survey
+from .._survey.load import Load
 from .._writer.card import card_text
 from .._writer.draft import Draft, drafted
 from .._writer.folder import check_split_names
 from .arguments import given_options
-from .inputs import access_from, open_input, with_names_settled
+from .inputs import access_from, open_input, settled_reader
 from .loose import is_description, loose_splits, pack_files
 from .problems import problem_facts
 from .repack import Input, Repacker, plain_inputs
@@ -74,23 +73,23 @@ def _check_flags(arguments: Namespace) -> None:
 def _from_shards(arguments: Namespace, corpus: Corpus) -> Outcome:
     check_split_names(corpus.splits)
     if arguments.to == "tar":
-        corpus = with_names_settled(corpus)
-        if _makes_members(corpus.reader):
+        reader = settled_reader(corpus)
+        if _makes_members(reader):
             return _rewritten(arguments, corpus)
     with drafted(arguments.output) as draft:
         if arguments.to == "parquet":
             return _to_parquet(arguments, corpus, draft)
         inputs = {
-            split: plain_inputs(corpus.reader, shards, draft.scratch, arguments.unclosed)
+            split: plain_inputs(reader, shards, draft.scratch, arguments.unclosed)
             for split, shards in corpus.splits.items()
         }
-        return _to_tars(arguments, corpus.reader, inputs, corpus.has_card_options, draft)
+        return _to_tars(arguments, corpus.load, reader, inputs, corpus.has_card_options, draft)
 
 
 def _makes_members(reader: Reader) -> bool:
     """Whether some columns have no member that could be copied."""
-    selection = reader.selection
-    return bool(reader.options.join or selection.lifts or selection.patterns)
+    feeds = (reader.plan.selection.feeds or {}).values()
+    return bool(reader.plan.joins or any(feed.lifts or feed.pattern for feed in feeds))
 
 
 def _rewritten(arguments: Namespace, corpus: Corpus) -> Outcome:
@@ -99,7 +98,7 @@ def _rewritten(arguments: Namespace, corpus: Corpus) -> Outcome:
     if arguments.unclosed:
         raise ValueError(f"--unclosed copies members, and makes no new ones. {CONVERT_FIRST}")
     files = {split: _files_of(shards) for split, shards in corpus.splits.items()}
-    splits = read_shards(files, corpus.reader.options, arguments.storage_options)
+    splits = read_shards(files, corpus.load.options, arguments.storage_options)
     return Outcome(_write(arguments, splits))
 
 
@@ -119,7 +118,8 @@ def _from_other_files(arguments: Namespace, refusal: NotShardsError) -> Outcome:
         raise ValueError("--to parquet needs shards. Convert to tar first, and that to Parquet.")
     if is_parquet or not home:
         return _from_parquet(arguments, home, tables, data)
-    reader = open_reader(Options(**given_options(arguments)), access)
+    load = Load.of(Options(**given_options(arguments)), access)
+    reader = load.reader
     if _makes_members(reader):
         raise ValueError(f"Columns are joined, lifted and gathered from shards. {CONVERT_FIRST}")
     splits = loose_splits(home.folder, files)
@@ -127,13 +127,13 @@ def _from_other_files(arguments: Namespace, refusal: NotShardsError) -> Outcome:
 
     def packed(split: str, scratch: Path) -> Iterator[Input]:
         pack_files(home.folder, splits[split], reader.storage, path := scratch / f"{split}.tar")
-        if reader.options.filters:
-            survey(reader, [[Shard(str(path))]])  # Checks the filter's names.
+        if load.options.filters:
+            load.survey({split: [Shard(str(path))]})  # Checks the filter's names.
         yield Input(Shard(home.folder), str(path))
 
     with drafted(arguments.output) as draft:
         inputs = {split: packed(split, draft.scratch) for split in splits}
-        return _to_tars(arguments, reader, inputs, False, draft)
+        return _to_tars(arguments, load, reader, inputs, False, draft)
 
 
 def _from_parquet(
@@ -169,6 +169,7 @@ def _write(arguments: Namespace, splits: Mapping[str, Any]) -> dict[str, int]:
 
 def _to_tars(
     arguments: Namespace,
+    load: Load,
     reader: Reader,
     inputs: Mapping[str, Iterable[Input]],
     has_card_options: bool,
@@ -183,7 +184,7 @@ def _to_tars(
     if has_card_options or _needs_card(paths):
         from .._hf.layout import format_options
 
-        _write_card(draft, card_text(paths, format_options(reader.options)))
+        _write_card(draft, card_text(paths, format_options(load.options)))
     return Outcome(counts, repacker.skipped)
 
 
@@ -194,7 +195,7 @@ def _to_parquet(arguments: Namespace, corpus: Corpus, draft: Draft) -> Outcome:
     files = {names[split]: _files_of(shards) for split, shards in corpus.splits.items()}
     written, counts = write_parquet(
         files,
-        corpus.reader.options,
+        corpus.load.options,
         arguments.storage_options,
         draft.scratch,
         arguments.shard_size,

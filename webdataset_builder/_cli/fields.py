@@ -10,9 +10,8 @@ import pyarrow as pa
 
 from .._columns.types import BYTES, STRING, Array, Media, Schema, Type, describe
 from .._index.shard import Shard
-from .._reader.reader import Reader
+from .._reader.reader import Reader, whole_spans
 from .._reader.report import Report
-from .._survey.inference import whole
 from .._tar.keys import KEY
 from .census import Census
 from .terminal import counted, size_text, table
@@ -32,12 +31,11 @@ def field_facts(schema: Schema, census: Census) -> dict[str, dict[str, Any]]:
     }
 
 
-def find_examples(reader: Reader, shards: Sequence[Shard], schema: Schema) -> dict[str, list[str]]:
+def find_examples(reader: Reader, shards: Sequence[Shard]) -> dict[str, list[str]]:
     """The first values of each column, and the first keys, as short text."""
-    report = Report(replace(reader.options, on_error="skip"))
-    report.is_muted = True
+    report, schema = Report(is_muted=True), reader.plan.schema
     reader = replace(reader, stops_early=True)
-    with closing(reader.batches(shards, whole(shards), schema, report)) as batches:
+    with closing(reader.batches(shards, whole_spans(shards), report)) as batches:
         rows = next((batch.table for batch in batches if len(batch.table)), None)
     if rows is None:
         return {}

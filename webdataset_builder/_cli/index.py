@@ -5,6 +5,7 @@ from collections import Counter
 from pathlib import Path
 
 from .._errors import MissingShardError, ShardError, WebDatasetError, public_url
+from .._index.scan import scan
 from .._index.sidecars import sidecar_name
 from .._progress import progress
 from .._reader.reader import Reader
@@ -20,7 +21,7 @@ from .terminal import Result, counted
 
 def run(arguments: Namespace) -> Result:
     corpus = open_input(arguments, needs_splits=False)
-    reader, shards = corpus.reader, corpus.shards
+    reader, shards = corpus.load.reader, corpus.shards
     paths = {shard.url: _index_path(shard.url, arguments.output) for shard in shards}
     if clashes := [str(path) for path, count in Counter(paths.values()).items() if count > 1]:
         raise ValueError(f"Several shards would write {clashes[0]!r}. Index each folder by itself.")
@@ -33,7 +34,7 @@ def run(arguments: Namespace) -> Result:
         except WebDatasetError as error:
             return error.in_shard(url)
 
-    indexing = ordered_map(index, paths, thread_count(reader.options.num_threads))
+    indexing = ordered_map(index, paths, thread_count(reader.plan.num_threads))
     outcomes = dict(zip(paths, progress(indexing, len(paths), "Indexing"), strict=True))
     problems = [outcome for outcome in outcomes.values() if isinstance(outcome, WebDatasetError)]
     counts = {url: count for url, count in outcomes.items() if isinstance(count, int)}
@@ -50,7 +51,7 @@ def run(arguments: Namespace) -> Result:
 
 
 def write_index(reader: Reader, url: str, path: Path) -> int:
-    index = reader.indexes.rescan(reader.storage.source(url))
+    index = scan(reader.storage.source(url), reader.plan.naming)
     if index.listing.compressed:
         remedy = "Decompress it with `webdataset-builder convert`, which indexes its output"
         raise ShardError("a compressed shard cannot be indexed", remedy)

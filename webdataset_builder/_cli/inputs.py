@@ -3,8 +3,8 @@
 from argparse import Namespace
 
 from .._corpus import Corpus, open_corpus
+from .._reader.reader import Reader
 from .._storage.access import Access
-from .._survey.survey import survey
 from .arguments import given_options
 
 
@@ -17,8 +17,7 @@ def open_input(arguments: Namespace, needs_splits: bool = True) -> Corpus:
     return open_corpus(arguments.shards, given, access, needs_splits)
 
 
-def with_names_settled(corpus: Corpus) -> Corpus:
+def settled_reader(corpus: Corpus) -> Reader:
     """For the commands that infer no schema, but must still know what the options' names mean."""
-    if not corpus.reader.has_open_names:
-        return corpus
-    return corpus._replace(reader=survey(corpus.reader, list(corpus.splits.values()))[0])
+    load = corpus.load
+    return load.survey(corpus.splits) if load.has_open_names else load.reader

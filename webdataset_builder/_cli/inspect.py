@@ -2,12 +2,11 @@
 
 import posixpath
 from argparse import Namespace
-from dataclasses import replace
 
 from .._columns.types import Schema
 from .._corpus import Corpus
 from .._errors import public_url
-from .._survey.survey import survey
+from .._reader.reader import Reader
 from .call import call_lines, patterns_for
 from .census import Census, combined, take_census
 from .fields import field_facts, field_lines, find_examples
@@ -23,21 +22,20 @@ def run(arguments: Namespace) -> Result:
             "A card describes the shards as they are, so --card takes no --filter or --join. "
             "Write the subset with `convert` first."
         )
-    corpus = open_input(arguments)
-    reader = corpus.reader
     if arguments.card:
-        reader = replace(reader, options=replace(reader.options, infer_samples="all"))
-    reader, schema = survey(reader, list(corpus.splits.values()))
-    corpus = corpus._replace(reader=reader)
+        arguments.infer_samples = "all"
+    corpus = open_input(arguments)
+    reader = corpus.load.survey(corpus.splits)
+    schema = reader.plan.schema
     if arguments.preview:
         draw_preview(reader, corpus.shards, schema, arguments.preview)
     by_split = {
-        split: take_census(reader, shards, schema, must_be_exact=arguments.card)
+        split: take_census(reader, shards, must_be_exact=arguments.card)
         for split, shards in corpus.splits.items()
     }
     if arguments.card:
         return _card(corpus, schema, by_split)
-    return _summary(arguments, corpus, schema, by_split)
+    return _summary(arguments, corpus, reader, by_split)
 
 
 def _card(corpus: Corpus, schema: Schema, by_split: dict[str, Census]) -> Result:
@@ -47,11 +45,11 @@ def _card(corpus: Corpus, schema: Schema, by_split: dict[str, Census]) -> Result
         if census.problems:
             raise census.problems[0]
     folder = _place_of_card(corpus)
-    storage = corpus.reader.storage
+    storage = corpus.load.storage
     paths = {s: patterns_for(shards, storage, f"{folder}/") for s, shards in corpus.splits.items()}
     counts = {split: census.samples for split, census in by_split.items()}
     sizes = {split: census.size for split, census in by_split.items()}
-    card = card_yaml(schema, corpus.reader.options, paths, counts, sizes).rstrip()
+    card = card_yaml(schema, corpus.load.options, paths, counts, sizes).rstrip()
     return Result({"card": card}, card.split("\n"))
 
 
@@ -67,11 +65,11 @@ def _place_of_card(corpus: Corpus) -> str:
 
 
 def _summary(
-    arguments: Namespace, corpus: Corpus, schema: Schema, by_split: dict[str, Census]
+    arguments: Namespace, corpus: Corpus, reader: Reader, by_split: dict[str, Census]
 ) -> Result:
     total = combined(by_split.values())
-    fields = field_facts(schema, total)
-    examples = find_examples(corpus.reader, corpus.shards, schema)
+    fields = field_facts(reader.plan.schema, total)
+    examples = find_examples(reader, corpus.shards)
     call = call_lines(arguments, corpus)
     facts = {
         **_counts(total),

@@ -3,7 +3,6 @@
 import textwrap
 from collections.abc import Iterator
 from contextlib import closing, suppress
-from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -17,10 +16,9 @@ import PIL.ImageOps
 from .._columns.types import INT, LABEL, STRING, Media, Schema
 from .._index.shard import Shard
 from .._media.image import open_image
-from .._reader.reader import Reader
+from .._reader.reader import Reader, whole_spans
 from .._reader.report import Report
 from .._storage.atomic import write_atomically
-from .._survey.inference import whole
 from .._tar.keys import KEY
 from .terminal import printable
 
@@ -35,7 +33,7 @@ def draw_preview(reader: Reader, shards: list[Shard], schema: Schema, path: Path
         raise ValueError(f"--preview needs the name of an image, such as sheet.png, not {path}")
     if Media("image") not in schema.values():
         raise ValueError("--preview needs images, and the first samples have none")
-    with closing(Report(replace(reader.options, on_error="skip"))) as report:
+    with closing(Report("skip", reader.plan.on_unknown_field)) as report:
         cells = list(islice(_cells(reader, shards, schema, report), COLUMNS * ROWS))
     width, height = SIDE + MARGIN, SIDE + MARGIN + LINE * (CAPTION_LINES + 1) + 4
     size = min(COLUMNS, len(cells)) * width + MARGIN, -(-len(cells) // COLUMNS) * height + MARGIN
@@ -56,7 +54,7 @@ def _cells(
     reader: Reader, shards: list[Shard], schema: Schema, report: Report
 ) -> Iterator[tuple[bytes, str, str]]:
     images = [name for name, type_ in schema.items() if type_ == Media("image")]
-    for batch in reader.batches(shards, whole(shards), schema, report):
+    for batch in reader.batches(shards, whole_spans(shards), report):
         for number in range(len(batch.table)):
             [row] = batch.table.slice(number, 1).to_pylist()
             if image := next(filter(None, map(row.get, images)), None):

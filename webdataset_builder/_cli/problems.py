@@ -3,10 +3,11 @@
 from argparse import Namespace
 from collections.abc import Callable, Collection, Iterable
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 from .._columns.table import Conversion
-from .._columns.types import Schema, join_schemas
+from .._columns.types import Schema
 from .._errors import WebDatasetError
 from .._index.shard import Shard
 from .._order.epoch import Span
@@ -14,13 +15,13 @@ from .._reader.part import Part
 from .._reader.reader import Reader
 from .._reader.report import Report
 from .._survey.grouping import GroupingCheck
-from .._survey.inference import fields_text, has_drifted
+from .._survey.inference import fields_text
 from .arguments import in_flags
 
 
 class Findings(Report):
-    def __init__(self, reader: Reader) -> None:
-        super().__init__(reader.options)
+    def __init__(self) -> None:
+        super().__init__()
         self.problems: list[WebDatasetError] = []
         self.samples = 0
         self.fields: set[str] = set()
@@ -36,20 +37,14 @@ def check(
     grouping: GroupingCheck | None = None,
 ) -> Findings:
     """`visit` sees each part, and may add to the problems of its conversion."""
-    findings = Findings(reader)
-    schema = {name: reader.selection.suffix_type(name) for name in reader.selection.entries or ()}
-    reader = reader.requiring(schema)
-    spans = [Span(0, 0, None if reader.drops_samples else shard.count)]
+    findings = Findings()
+    spans = [Span(0, 0, None if reader.plan.judge else shard.count)]
     try:
-        with (
-            closing(findings),
-            closing(reader.parts([shard], spans, findings)) as parts,
-        ):
-            for part in parts:
-                conversion = reader.convert(part, schema, type_unknown=True)
-                narrow, schema = schema, join_schemas(schema, conversion.found)
-                if has_drifted(narrow, schema):
-                    conversion = reader.convert(part, schema)
+        if reader.indexes.from_sidecar(shard):  # A load may do without it, but here it is checked.
+            shard = replace(shard, is_sidecar_optional=False)
+        conversions = reader.widening(reader.parts([shard], spans, findings))
+        with closing(findings), closing(conversions):
+            for part, conversion, schema in conversions:
                 visit(part, conversion, schema)
                 if grouping:
                     grouping.add(part)
@@ -63,8 +58,8 @@ def check(
 
 
 def require_columns(reader: Reader, fields: Collection[str]) -> None:
-    found = {column for field in fields for column in reader.selection.columns_of(field)}
-    if unseen := [name for name in reader.selection.alternatives or () if name not in found]:
+    found = {column for field in fields for column in reader.plan.selection.columns_of(field)}
+    if unseen := [name for name in reader.plan.selection.feeds or () if name not in found]:
         listed = fields_text(sorted(fields))
         raise ValueError(f"No sample has a member for {unseen}. {listed} Check --columns.")
 

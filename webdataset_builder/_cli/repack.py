@@ -14,7 +14,7 @@ import numpy as np
 
 from .._columns.table import Conversion
 from .._errors import CutCompressionError, SchemaError, ShardError, WebDatasetError
-from .._index.scan import can_hop_through, scan_plain
+from .._index.scan import can_hop_through, list_members
 from .._index.shard import Shard
 from .._progress import progress
 from .._reader.part import Part
@@ -73,7 +73,7 @@ class Repacker:
         require_columns(self._reader, self._fields)
 
     def _read(self, given: Input, judges_keys: bool) -> list[Samples]:
-        grouping = GroupingCheck(self._reader.selection, given.shard.url)
+        grouping = GroupingCheck(self._reader.plan, given.shard.url)
         shard = replace(given.shard, url=given.path, sidecar=None, count=None)
         sound, findings = _sound_samples(self._reader, shard, grouping if judges_keys else None)
         problems = findings.problems
@@ -81,7 +81,7 @@ class Repacker:
         if given.damage:  # Damaged compression explains whatever is wrong with the tar inside.
             problems = [*(p for p in problems if not isinstance(p, ShardError)), given.damage]
         self.skipped += [blame_shard(problem, given.shard.url) for problem in problems]
-        if self.skipped and self._reader.options.on_error == "raise":
+        if self.skipped and self._reader.plan.on_error == "raise":
             raise self.skipped[0]
         try:
             grouping.check()
@@ -106,7 +106,7 @@ def _plain_input(reader: Reader, shard: Shard, copy: Path, is_unclosed: bool) ->
     if is_plain and not (is_unclosed and _ends_after_a_member(shard.url)):
         return Input(shard, shard.url)
     copy.unlink(missing_ok=True)  # An earlier split's copy may still be mapped.
-    stream = TarStream(source, source.open(), 0, reader.options.key_rule)
+    stream = TarStream(source, source.open(), 0, reader.plan.naming.key_rule)
     with closing(stream), copy.open("wb") as out:
         out.writelines(iter(stream.read, b""))
         out.flush()
@@ -119,7 +119,7 @@ def _plain_input(reader: Reader, shard: Shard, copy: Path, is_unclosed: bool) ->
 
 def _ends_after_a_member(path: str) -> bool:
     file = LocalFile(path)
-    scanner = scan_plain(file).scanner
+    scanner = list_members(file)[1]
     return bool(scanner.damage) and scanner.position == file.stat().size != 0
 
 
@@ -130,7 +130,9 @@ def _sound_samples(
 
     def keep_sound(part: Part, conversion: Conversion, _: object) -> None:
         samples = part.chunk.samples
-        too_large = samples.members.offset[samples.members.size > reader.selection.size_limit]
+        too_large = samples.members.offset[
+            samples.members.size > reader.plan.selection.codecs.size_limit
+        ]
         # A member that is too large for a table, or of another type, can still be copied.
         for sample, problem in list(conversion.problems.items()):
             is_judged = part.first + sample not in part.problems
@@ -143,7 +145,7 @@ def _sound_samples(
 
 def _selected(reader: Reader, samples: Samples) -> Samples:
     """The members of the selected columns, in the samples that have any."""
-    is_selected = [bool(reader.selection.columns_of(field)) for field in samples.fields]
+    is_selected = [bool(reader.plan.selection.columns_of(field)) for field in samples.fields]
     rows = np.flatnonzero(np.array(is_selected, bool)[samples.field])
     bounds = rows.searchsorted(samples.bounds)
     kept = replace(samples, members=samples.members[rows], field=samples.field[rows], bounds=bounds)

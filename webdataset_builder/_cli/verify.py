@@ -17,16 +17,16 @@ from .._reader.part import Part
 from .._survey.grouping import GroupingCheck
 from .._tar.members import names_text
 from .._threads import ordered_map, thread_count
-from .inputs import open_input, with_names_settled
+from .inputs import open_input, settled_reader
 from .problems import Findings, check, problem_facts, problem_lines, require_columns
 from .terminal import Result, counted
 
 
 def run(arguments: Namespace) -> Result:
     corpus, problems = _open(arguments)
-    corpus = with_names_settled(corpus)
-    shards, threads = corpus.shards, thread_count(corpus.reader.options.num_threads)
-    reader, grouping = corpus.reader.divided(threads), GroupingCheck(corpus.reader.selection)
+    reader, shards = settled_reader(corpus), corpus.shards
+    threads = thread_count(reader.plan.num_threads)
+    reader, grouping = reader.divided(threads), GroupingCheck(reader.plan)
     visit = _decode_media if arguments.decode else lambda *_: None
 
     def verify(shard: Shard) -> Findings:
@@ -55,7 +55,7 @@ def _open(arguments: Namespace) -> tuple[Corpus, list[WebDatasetError]]:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", CountFileWarning)
         corpus = open_input(arguments, needs_splits=False)
-        stated_total(corpus.reader.storage, [shard.url for shard in corpus.shards])
+        stated_total(corpus.load.storage, [shard.url for shard in corpus.shards])
     problems = []
     for warning in caught:
         if isinstance(warning.message, CountFileWarning):

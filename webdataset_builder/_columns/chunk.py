@@ -11,11 +11,13 @@ import pyarrow as pa
 
 from .._errors import OR_SKIP, SampleError, WebDatasetError
 from .._options import LARGEST_MEMBER
-from .._tar.buffers import Bytes, Ints, gather
+from .._tar.buffers import Bytes, Ints, Mask, gather
 from .._tar.members import FILE, SPARSE, Members, name_text
 from .._tar.samples import Samples
+from .codecs import REMEMBERED_FIELDS
+from .encode import spread
 from .paths import ABSENT, array_at, value_at
-from .selection import REMEMBERED_FIELDS, Lift, Selection
+from .selection import Lift, Selection
 from .types import Type, type_of, unlabelled
 
 # The type that a fast path is tried with comes from this many of the members.
@@ -32,6 +34,18 @@ class Chunk:
     """Each member's size in `data`: after decompression, if it was compressed by itself."""
     problems: dict[int, WebDatasetError] = field(default_factory=dict)
     """Why a member's bytes are not there, by its row."""
+
+    def __getitem__(self, samples: slice) -> "Chunk":
+        rows = slice(*self.samples.bounds[[samples.start, samples.stop]])
+        return Chunk(self.samples[samples], self.data, self.at[rows], self.size[rows])
+
+    def where(self, kept: Mask) -> "Chunk":
+        rows = kept[self.samples.owner]
+        return Chunk(self.samples.where(kept), self.data, self.at[rows], self.size[rows])
+
+    @staticmethod
+    def without_bytes(samples: Samples) -> "Chunk":
+        return Chunk(samples, np.empty(0, np.uint8), samples.members.offset, samples.members.size)
 
 
 class Typed(NamedTuple):
@@ -90,7 +104,7 @@ class Decoder:
         return ordered
 
     def readable(self, rows: Ints, is_referenced: bool = False) -> Ints:
-        members, limit = self.samples.members, self.selection.size_limit
+        members, limit = self.samples.members, self.selection.codecs.size_limit
         bad = members.kind[rows] != FILE
         if not is_referenced:
             bad |= members.size[rows] > limit
@@ -106,7 +120,7 @@ class Decoder:
     def decode(self, rows: Ints) -> dict[int, Any]:
         chunk, values = self.chunk, {}
         data, codes = chunk.data.data, self.samples.field[rows].tolist()
-        decoders = {c: self.selection.codec(self.samples.fields[c]).decode for c in set(codes)}
+        decoders = {c: self.selection.codecs.of(self.samples.fields[c]).decode for c in set(codes)}
         ranges = zip(chunk.at[rows].tolist(), chunk.size[rows].tolist(), strict=True)
         for row, code, (at, size) in zip(rows.tolist(), codes, ranges, strict=True):
             try:
@@ -120,7 +134,7 @@ class Decoder:
 
     def values(self, column: str) -> dict[int, Any]:
         """A column's values by row, one a sample. Fields come before paths, and null comes last."""
-        if column in self.selection.patterns:
+        if self.selection.feed(column).pattern:
             return self._lists(column)
         lifts, owner = self._lifts(column), self.samples.owner.tolist()
         found = [
@@ -138,7 +152,7 @@ class Decoder:
     def quick_values(self, column: str) -> Typed | None:
         """The fast path of `values`. Integers that stand among floats come as floats."""
         lifts = self._lifts(column)
-        if len(lifts) != 1 or column in self.selection.patterns:
+        if len(lifts) != 1 or self.selection.feed(column).pattern:
             return None
         [(field, path)] = lifts
         if field not in self._parsed:
@@ -147,15 +161,32 @@ class Decoder:
         found = whole and array_at(whole.array, whole.type, path)
         return Typed(whole.rows, *found) if whole and found else None
 
+    def by_sample(self, column: str) -> list[Any]:
+        """`values`, with one for each sample."""
+        values: list[Any] = [None] * len(self.samples)
+        found = self.values(column)
+        for sample, value in zip(
+            self.samples.owner[list(found)].tolist(), found.values(), strict=True
+        ):
+            values[sample] = value
+        return values
+
+    def has_value(self, column: str) -> Mask:
+        """The samples in which a lifted column is not null."""
+        if quick := self.quick_values(column):
+            array = spread(quick.array, self.samples.owner[quick.rows], len(self.samples))
+            return np.array(array.is_valid())
+        return np.array([value is not None for value in self.by_sample(column)], bool)
+
     def _lists(self, column: str) -> dict[int, Any]:
-        rows = np.flatnonzero(self.selection.feeds(self.samples, column))
+        rows = np.flatnonzero(self.selection.members_of(self.samples, column))
         values = self.decode(self.in_natural_order(self.readable(rows)))
         groups = (list(group) for _, group in groupby(values, self.samples.owner.__getitem__))
         return {group[0]: [values[row] for row in group] for group in groups}
 
     def _lifts(self, column: str) -> list[Lift]:
-        own = [Lift(field, ()) for field in self.selection.fields_of(column)]
-        lifts = *own, *self.selection.lifts.get(column, ())
+        feed = self.selection.feed(column)
+        lifts = *(Lift(field, ()) for field in feed.fields), *feed.lifts
         return [lift for lift in lifts if lift.field in self.samples.fields]
 
     def _members_of(self, field: str) -> Ints:
@@ -167,7 +198,7 @@ class Decoder:
         return self.decoded[field]
 
     def _parse(self, field: str) -> Typed | None:
-        decode_column, rows = self.selection.codec(field).decode_column, self._members_of(field)
+        decode_column, rows = self.selection.codecs.of(field).decode_column, self._members_of(field)
         if not (decode_column and len(rows)):
             return None
         type_ = type_of(list(self.decode(rows[:: -(-len(rows) // PROBED_MEMBERS)]).values()))

@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from itertools import chain
 from typing import Any
 
@@ -15,11 +15,14 @@ import msgpack
 import numpy as np
 import pyarrow as pa
 
+from .._options import LARGEST_MEMBER
 from .._tar.buffers import Bytes, Ints
 from . import arrays, bulk
 from .types import BYTES, NULL, STRING, Digits, Media, Type, Word
 
 DEEPEST_VALUE = 256
+# A sample of frames has thousands of fields, and every part asks about each.
+REMEMBERED_FIELDS = 1 << 15
 
 COMPRESSION_SUFFIXES = frozenset({"gz", "gzip", "bz2", "xz", "lz4", "zst", "zstd"})
 
@@ -147,7 +150,7 @@ RAW = Codec(bytes, BYTES)
 TORCH = _structured(arrays.read_torch, 0)
 
 
-def known_codecs(max_member_size: int) -> dict[str, Codec]:
+def _known_codecs(max_member_size: int) -> dict[str, Codec]:
     groups = {
         "bytes": RAW,
         "txt text transcript": Codec(_text, STRING, bulk.text_column),
@@ -164,6 +167,45 @@ def known_codecs(max_member_size: int) -> dict[str, Codec]:
     return {suffix: codec for suffixes, codec in groups.items() for suffix in suffixes.split()}
 
 
+class Codecs:
+    """The codec of each field, by its suffix and the `decoders` option."""
+
+    def __init__(
+        self, decoders: Mapping[str, Any] | None = None, size_limit: int = LARGEST_MEMBER
+    ) -> None:
+        self.size_limit, self._decoders = min(size_limit, LARGEST_MEMBER), decoders
+        self._known = _known_codecs(self.size_limit)
+        self._chosen = {
+            field.lower().lstrip("."): _user_codec(field, choice, self._known)
+            for field, choice in (decoders or {}).items()
+        }
+        self.of = lru_cache(REMEMBERED_FIELDS)(self._of)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Codecs, (self._decoders, self.size_limit)
+
+    def _of(self, field: str) -> Codec:
+        return self.chosen(field) or self._known.get(self._suffixes(field)[-1], RAW)
+
+    def chosen(self, field: str) -> Codec | None:
+        """The codec that `decoders` gives the field. The longest match wins."""
+        return next((self._chosen[s] for s in self._suffixes(field) if s in self._chosen), None)
+
+    def is_compressed(self, field: str) -> bool:
+        suffix = field.rpartition(".")[2].lower()
+        return suffix in COMPRESSION_SUFFIXES and suffix not in self._chosen
+
+    def may_stay_bytes(self, field: str) -> bool:
+        """`pt` is also Portuguese and any pickle, and stock gives its bytes without looking."""
+        return self._suffixes(field)[-1] == "pt" and not self.chosen(field)
+
+    def _suffixes(self, field: str) -> list[str]:
+        """From the whole field down to its last suffix, with and then without any compression."""
+        words = field.lower().split(".")
+        stops = (None, -1) if self.is_compressed(field) and len(words) > 1 else (None,)
+        return [".".join(words[i:stop]) for stop in stops for i in range(len(words[:stop]))]
+
+
 def bytes_remedy(member: str) -> str:
     """For media that may be whole, but of a kind that our decoders do not know."""
     *_, before, last = f".{member}".lower().split(".")
@@ -171,7 +213,7 @@ def bytes_remedy(member: str) -> str:
     return f"If it is whole, pass decoders={{{suffix!r}: 'bytes'}} and decode it yourself"
 
 
-def user_codec(field: str, choice: Any, known: dict[str, Codec]) -> Codec:
+def _user_codec(field: str, choice: Any, known: dict[str, Codec]) -> Codec:
     """The codec for one entry of the `decoders` option."""
     if isinstance(choice, str) and choice.lower().lstrip(".") in known:
         return known[choice.lower().lstrip(".")]

@@ -31,9 +31,10 @@ _LEAVES = {
 }
 
 
-def as_one_array(column: pa.ChunkedArray) -> pa.Array:
+def as_one_array(column: pa.ChunkedArray | pa.Array) -> pa.Array:
     """With 64-bit offsets, since one array then holds a column of any size."""
-    chunks = [_storage(chunk).cast(_large(column.type)) for chunk in column.chunks]
+    chunks = column.chunks if isinstance(column, pa.ChunkedArray) else [column]
+    chunks = [_storage(chunk).cast(_large(column.type)) for chunk in chunks]
     return chunks[0] if len(chunks) == 1 else pa.concat_arrays(chunks or [_empty(column.type)])
 
 
@@ -77,6 +78,8 @@ def _storage(array: pa.Array) -> pa.Array:
 def _unwrapped(arrow: pa.DataType) -> pa.DataType:
     if isinstance(arrow, pa.BaseExtensionType):
         return arrow.storage_type
+    if pa.types.is_map(arrow):  # `datasets` has no feature for a map.
+        return pa.list_(pa.struct({"key": arrow.key_type, "value": arrow.item_type}))
     return arrow.value_type if pa.types.is_dictionary(arrow) else arrow
 
 
@@ -85,8 +88,6 @@ def _large(arrow: pa.DataType) -> pa.DataType:
     if pa.types.is_struct(arrow):
         return pa.struct({field.name: _large(field.type) for field in arrow})
     if isinstance(arrow, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
-        if pa.types.is_map(arrow):
-            raise pa.ArrowTypeError("`datasets` has no feature for a map")
         return pa.large_list(_large(arrow.value_type))
     if arrow in (pa.string(), pa.string_view()):
         return pa.large_string()

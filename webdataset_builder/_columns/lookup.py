@@ -1,10 +1,10 @@
-"""Finds strings among millions of others, with no Python object for each.
+"""Finds strings among millions of others, in eight bytes for each and with no Python objects.
 
 Arrow's `index_in` would build its hash table anew for every batch.
 """
 
 import hashlib
-from itertools import count
+from typing import TypeAlias
 
 import numpy as np
 import numpy.typing as npt
@@ -12,6 +12,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from .._tar.buffers import Ints, ranges_of
+from .._tar.members import names_text
+from .take import take_scattered
+
+Hashes: TypeAlias = npt.NDArray[np.uint64]
 
 # So many strings are hashed at a time, which keeps the work in the processor's cache.
 STEP = 1 << 16
@@ -19,58 +23,101 @@ _FIRST_BYTES = np.array([(1 << 8 * size) - 1 for size in range(9)], np.uint64)
 
 
 class Lookup:
-    def __init__(self, strings: pa.LargeBinaryArray) -> None:
+    """A sorted array of entries. Each is a string's hash, with its row in the lowest bits."""
+
+    def __init__(self, strings: pa.ChunkedArray) -> None:
         """None of the strings may be null."""
-        self._strings = strings
-        for seed in count(1):
-            self._seed, hashes = seed, _hashes(strings, seed)
-            self._order = hashes.argsort()
-            self._hashes = hashes[self._order]
-            twins = np.flatnonzero(self._hashes[1:] == self._hashes[:-1])
-            self.repeated = strings.take(self._order[twins])
-            """The strings that come more than once."""
-            # Otherwise two different strings share a hash, which another seed will part.
-            if self.repeated.equals(strings.take(self._order[twins + 1])):
-                break
+        self.strings = strings
+        self._row_bits = np.uint64((1 << len(strings).bit_length()) - 1)
+        self._entries = entries = _hashes(strings)
+        for start in range(0, len(entries), STEP):
+            some = entries[start : start + STEP]
+            some &= ~self._row_bits
+            some |= np.arange(start, start + len(some), dtype=np.uint64)
+        entries.sort()
 
     def rows_of(self, strings: pa.LargeBinaryArray) -> Ints:
-        """Where each string stands among the known ones, or -1."""
-        if not len(self._hashes):
-            return np.full(len(strings), -1)
-        places = self._hashes.searchsorted(_hashes(strings, self._seed))
-        rows = self._order[np.minimum(places, len(self._order) - 1)]
-        is_there = pc.equal(self._strings.take(rows), strings).fill_null(False)
-        return np.where(is_there.to_numpy(zero_copy_only=False), rows, -1)
+        """The first row that holds each string, or -1."""
+        rows, asked = np.full(len(strings), -1), np.arange(len(strings))
+        hashes = _hash_words(strings) & ~self._row_bits
+        places = self._entries.searchsorted(hashes)
+        # Different strings can share a hash, so those that are not found try the next entry.
+        while len(asked := asked[places[asked] < len(self._entries)]):
+            asked = asked[self._entries[places[asked]] & ~self._row_bits == hashes[asked]]
+            candidates = self._rows_at(places[asked])
+            is_equal = pc.equal(self.take(candidates), strings.take(asked)).fill_null(False)
+            is_found = is_equal.to_numpy(zero_copy_only=False)
+            rows[asked[is_found]] = candidates[is_found]
+            asked = asked[~is_found]
+            places[asked] += 1
+        return rows
+
+    def take(self, rows: Ints) -> pa.LargeBinaryArray:
+        return take_scattered(self.strings, rows).cast(pa.large_binary())
+
+    def repeated(self) -> pa.LargeBinaryArray:
+        """Each string that an earlier row holds too."""
+        twins = [np.empty(0, np.int64)]
+        for start in range(0, len(self._entries), STEP):
+            hashes = self._entries[start : start + STEP + 1] & ~self._row_bits
+            twins.append(start + 1 + np.flatnonzero(hashes[1:] == hashes[:-1]))
+        rows = self._rows_at(np.concatenate(twins))
+        return self.take(rows[self.rows_of(self.take(rows)) != rows])
 
     def digest(self) -> str:
         """The same for the same set of strings, in any order. Saved states hold it."""
-        is_new = np.ones(len(self._hashes), bool)
-        is_new[1:] = self._hashes[1:] != self._hashes[:-1]
-        return hashlib.sha256(self._hashes[is_new].astype("<u8", copy=False).data).hexdigest()
+        hashes = _hashes(self.strings)
+        hashes.sort()
+        is_new = np.append(True, hashes[1:] != hashes[:-1])[: len(hashes)]
+        return hashlib.sha256(hashes[is_new].astype("<u8", copy=False).data).hexdigest()
+
+    def _rows_at(self, places: Ints) -> Ints:
+        return (self._entries[places] & self._row_bits).astype(np.int64)
 
 
-def as_bytes(values: pa.Array) -> pa.LargeBinaryArray | None:
-    """Strings as their bytes and integers as their digits. None for any other type."""
+def as_bytes(values: pa.Array) -> pa.Array | None:
+    """Strings as their bytes, without a copy, and integers as their digits. None for others."""
     if pa.types.is_integer(values.type):
         values = values.cast(pa.large_string())
-    is_text = values.type in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
+    if values.type in (pa.string(), pa.binary()):
+        return values.cast(pa.binary())
+    is_text = values.type in (pa.large_string(), pa.large_binary())
     return values.cast(pa.large_binary()) if is_text else None
 
 
-def _hashes(strings: pa.LargeBinaryArray, seed: int) -> npt.NDArray[np.uint64]:
-    hashes = np.empty(len(strings), np.uint64)
-    for start in range(0, len(strings), STEP):
-        hashes[start : start + STEP] = _hash_words(strings[start : start + STEP], seed)
+def normal_keys(keys: pa.Array) -> pa.Array:
+    """Keys without a leading "./", and in one Unicode form. `keys` itself if all are so already.
+
+    `tar -C folder .` writes that prefix, and macOS spells an accent as a letter of its own.
+    """
+    is_ascii = not pc.string_is_ascii(
+        keys.cast(pa.large_binary()).view(pa.large_string())
+    ).false_count
+    if is_ascii and not pc.starts_with(keys, "./").true_count:
+        return keys
+    text = pc.replace_substring_regex(names_text(keys), r"^(\./)+", "")
+    return pc.utf8_normalize(text, "NFD").cast(keys.type)
+
+
+def _hashes(strings: pa.ChunkedArray) -> Hashes:
+    hashes, filled = np.empty(len(strings), np.uint64), 0
+    for chunk in strings.chunks:
+        for start in range(0, len(chunk), STEP):
+            some = _hash_words(chunk[start : start + STEP].cast(pa.large_binary()))
+            hashes[filled : filled + len(some)] = some
+            filled += len(some)
     return hashes
 
 
-def _hash_words(strings: pa.LargeBinaryArray, seed: int) -> npt.NDArray[np.uint64]:
+def _hash_words(strings: pa.LargeBinaryArray) -> Hashes:
     """Mixes in the next eight bytes of all strings at once, until the longest has ended."""
+    if not len(strings):
+        return np.empty(0, np.uint64)
     data, starts, ends = ranges_of(strings)
     padded = np.concatenate([data[starts[0] :], np.zeros(8, np.uint8)])
     words = np.ndarray(len(padded) - 7, "<u8", padded, strides=1)
     at, left, rows = starts - starts[0], ends - starts, np.arange(len(strings))
-    hashes = _mixed(left.astype(np.uint64) + np.uint64(seed << 32))
+    hashes = _mixed(left.astype(np.uint64) + np.uint64(1 << 32))
     while len(rows):
         hashes[rows] = _mixed(hashes[rows] ^ (words[at] & _FIRST_BYTES[np.minimum(left, 8)]))
         goes_on = left > 8
@@ -78,7 +125,7 @@ def _hash_words(strings: pa.LargeBinaryArray, seed: int) -> npt.NDArray[np.uint6
     return hashes
 
 
-def _mixed(numbers: npt.NDArray[np.uint64]) -> npt.NDArray[np.uint64]:
+def _mixed(numbers: Hashes) -> Hashes:
     for _ in range(2):
         numbers *= np.uint64(0x9E3779B97F4A7C15)
         numbers ^= numbers >> np.uint64(32)

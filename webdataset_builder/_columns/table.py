@@ -1,22 +1,25 @@
 """A chunk of samples to an Arrow table. Every selected member arrives exactly, or is reported."""
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from .._errors import OR_SKIP, SampleError, SchemaError, WebDatasetError
-from .._tar.buffers import Ints, Mask
+from .._errors import OR_SKIP, SchemaError, WebDatasetError
+from .._tar.buffers import Ints
 from .._tar.keys import KEY, URL
 from .._tar.members import Members, names_text
+from .._tar.samples import check_field_count
 from .chunk import Chunk, Decoder
 from .codecs import Codec
 from .encode import MISFITS, encode, spread
 from .selection import Selection
-from .side import Side
+from .side import Match
 from .types import (
     BYTES,
     MEDIA_STORAGE,
@@ -31,6 +34,7 @@ from .types import (
     describe,
     holds,
     join,
+    join_schemas,
     list_of,
     type_of,
     unknown_keys,
@@ -58,18 +62,26 @@ def convert(
     schema: Schema,
     selection: Selection,
     references: Callable[[Members], pa.StringArray],
-    side: Side | None = None,
-    type_unknown: bool = False,
+    matches: Sequence[Match],
+    type_unknown: bool,
 ) -> Conversion:
     builder = _Builder(chunk, schema, selection, references, type_unknown)
     rows_by_column = builder.rows_by_column()
     for name, rows in rows_by_column.items():
         builder.add(name, rows)
-    if side:
-        side.refuse_clash(rows_by_column, chunk.samples)
-        builder.join(side)
-    if selection.options.missing == "raise":
-        builder.report_missing()
+    givers = dict.fromkeys(rows_by_column, "the shard")
+    for match in matches:
+        title = match.found[0].side.title
+        for name in () if match.replaces else givers.keys() & match.columns.keys():
+            raise SchemaError(
+                f"both {givers[name]} and {title} have a column {name!r}",
+                "Rename it in the side table, pass a Join with replace=True, or pass `columns` "
+                f"without the shard's field or with another name for it, as in {{'old': {name!r}}}",
+                key=chunk.samples.key(0),
+            )
+        givers |= dict.fromkeys(match.columns, title)
+        for name in match.columns:
+            builder.join(name, match)
     columns, count = builder.columns, len(chunk.samples)
     arrays = [
         columns[name] if name in columns else pa.nulls(count, arrow_type(type_))
@@ -79,6 +91,19 @@ def convert(
         [*arrays, names_text(chunk.samples.keys), urls], [*schema, KEY, URL]
     )
     return Conversion(table, builder.problems, builder.unknown, builder.found)
+
+
+def widened(schema: Schema, found: Schema) -> Schema:
+    for name, type_ in found.items():
+        if isinstance(type_, Undecoded) and schema.get(name) != type_:
+            warnings.warn(
+                f"The column {name!r} holds bytes, not tensors, because of {type_.reason}. Pass "
+                "decoders={'pt': 'bytes'} to accept that, 'txt' for text, or 'pth' to insist on "
+                "tensors.",
+                stacklevel=2,
+            )
+    check_field_count(len(schema := join_schemas(schema, found)))
+    return schema
 
 
 class _Builder(Decoder):
@@ -95,7 +120,7 @@ class _Builder(Decoder):
         self.unknown: dict[str, tuple[int, SchemaError]] = {}
         self.found: Schema = {}
         self._schema, self._references, self._type_unknown = schema, references, type_unknown
-        self._joined: dict[str, str] = {}
+        self._joined: set[str] = set()
 
     def rows_by_column(self) -> dict[str, Ints]:
         """The members that each column could be made of. Columns come in order of appearance."""
@@ -107,7 +132,7 @@ class _Builder(Decoder):
         return dict(sorted(rows.items(), key=lambda item: item[1][0]))
 
     def add(self, name: str, rows: Ints) -> None:
-        is_gathered, is_lifted = name in self.selection.patterns, name in self.selection.lifts
+        _, is_lifted, is_gathered = self.selection.feed(name)
         rows = rows if is_gathered else rows[self.opens_sample(rows)]
         if name not in self._schema:
             self._report_unknown("field", name, int(rows[0]))
@@ -119,43 +144,30 @@ class _Builder(Decoder):
         make = self._gathered if is_gathered else self._lifted if is_lifted else self._column
         self._put(name, *make(name, rows, self._schema[name]))
 
-    def join(self, side: Side) -> None:
-        samples = self.samples
-        side_rows = side.rows_of(samples)
-        has_row = side_rows >= 0
-        if self.selection.options.missing == "raise":
-            self._report_lacking(~has_row, f"no row in {side.title}")
-        rows, side_rows = samples.bounds[:-1][has_row], side_rows[has_row]
-        self._joined = self.selection.joined(side.names)
-        for name, entry in self._joined.items():
+    def join(self, name: str, match: Match) -> None:
+        """Lays a side's values over those that the column has so far."""
+        self._joined.add(name)
+        entry, type_ = match.columns[name], self._schema.get(name)
+        count = len(self.samples)
+        arrays: list[pa.Array] = []
+        places = np.arange(count)
+        for side, samples, side_rows in match.found:
             array, found = side.column(entry, side_rows)
             self._note_type(name, found)
-            if name not in self._schema:
+            rows = self.samples.bounds[samples]
+            if type_ is None:
                 if array.null_count < len(array):
                     self._report_unknown("joined column", name, int(rows[0]))
-            elif _is_stored_alike(found, self._schema[name]):
-                self._put(name, rows, array)
-            else:
+                continue
+            if not _is_stored_alike(found, type_):
                 values = dict(zip(rows.tolist(), side.values(entry, side_rows), strict=True))
-                self._put(name, *self._encoded(name, values, self._schema[name]))
-
-    def report_missing(self) -> None:
-        for name in self._schema:
-            if name in self.selection.lifts and name in self.columns:
-                is_null = self.columns[name].is_null().to_numpy(zero_copy_only=False)
-                self._report_lacking(is_null, f"no value for the column {name!r}")
-            elif name not in self._joined:
-                lacks = ~self.selection.complete(self.samples, [name])
-                self._report_lacking(lacks, f"no member for the column {name!r}")
-
-    def _report_lacking(self, lacks: Mask, what: str) -> None:
-        for sample in np.flatnonzero(lacks).tolist():
-            error = SampleError(
-                f"the sample has {what}",
-                "Pass missing='null' or missing='skip'",
-                key=self.samples.key(sample),
-            )
-            self.problems.setdefault(sample, error)
+                rows, array = self._encoded(name, values, type_)
+            valid = pc.indices_nonzero(array.is_valid()).to_numpy().astype(np.int64)
+            places[self.samples.owner[rows[valid]]] = count + sum(map(len, arrays)) + valid
+            arrays.append(array)
+        if type_ is not None:
+            own = self.columns[name] if name in self.columns else pa.nulls(count, arrow_type(type_))
+            self.columns[name] = pa.concat_arrays([own, *arrays]).take(places)
 
     def _put(self, name: str, rows: Ints, array: pa.Array) -> None:
         self.columns[name] = spread(array, self.samples.owner[rows], len(self.samples))
@@ -168,7 +180,7 @@ class _Builder(Decoder):
         rows = self.readable(rows, is_referenced)
         if isinstance(type_, Media):
             return rows, self._media(rows, is_referenced)
-        gives_bytes = codec.is_opaque or any(map(self.selection.may_stay_bytes, fields))
+        gives_bytes = codec.is_opaque or any(map(self.selection.codecs.may_stay_bytes, fields))
         if gives_bytes and type_ in (BYTES, Undecoded(), Declared(pa.binary())):
             return rows, self.contents(rows).cast(pa.binary())
         if codec.decode_column and not others and len(rows):
@@ -193,7 +205,7 @@ class _Builder(Decoder):
         samples, item = self.samples, type_[0]
         if isinstance(item, Media) and self.selection.declared is None:
             codes = np.unique(samples.field[rows]).tolist()
-            others = [c for c in codes if self.selection.codec(samples.fields[c]).type != item]
+            others = [c for c in codes if self.selection.codecs.of(samples.fields[c]).type != item]
             for row in rows[np.isin(samples.field[rows], others)].tolist():
                 cause = f"the member is no {item.kind}, as the others of the column {name!r} are"
                 self.report(SchemaError(cause, f"Narrow the pattern, {OR_SKIP}"), row)
@@ -230,16 +242,16 @@ class _Builder(Decoder):
 
     def _note_type(self, name: str, type_: Type) -> None:
         """`type_` is that of single members, also where the column gathers them."""
-        type_ = list_of(type_) if name in self.selection.patterns else type_
+        type_ = list_of(type_) if self.selection.feed(name).pattern else type_
         self.found[name] = join(self.found.get(name, NULL), type_)
 
     def _fields(self, column: str, rows: Ints) -> list[str]:
-        if column not in self.selection.patterns:
-            return self.selection.fields_of(column)
+        if not (feed := self.selection.feed(column)).pattern:
+            return list(feed.fields)
         return [self.samples.fields[code] for code in np.unique(self.samples.field[rows]).tolist()]
 
     def _codecs(self, fields: list[str]) -> list[Codec]:
-        return list({id(codec): codec for codec in map(self.selection.codec, fields)}.values())
+        return list({id(codec): codec for codec in map(self.selection.codecs.of, fields)}.values())
 
     def _media(self, rows: Ints, is_referenced: bool) -> pa.StructArray:
         members = self.samples.members
@@ -252,7 +264,7 @@ class _Builder(Decoder):
     def _decoded_members(self, name: str, rows: Ints, mixes_codecs: bool) -> dict[int, Any]:
         values = self.decode(rows)
         for row in rows[np.isin(rows, list(self.undecoded))].tolist():
-            if self.selection.may_stay_bytes(self.field(row)):
+            if self.selection.codecs.may_stay_bytes(self.field(row)):
                 reason = f"member {self.samples.members.name(row)!r}: {self.undecoded[row]}"
                 self._note_type(name, Undecoded(reason=reason))
         return {row: unlabelled(v) for row, v in values.items()} if mixes_codecs else values

@@ -225,6 +225,25 @@ def arrow_type(type_: Type, null: pa.DataType = NULL.arrow) -> pa.DataType:
     return MEDIA_STORAGE if isinstance(type_, Media) else type_.arrow
 
 
+def has_drifted(written: Schema, widest: Schema) -> bool:
+    """Whether tables written under one schema have to be written again under the other.
+
+    NULL and JSON are stored alike, but count as different here. Otherwise a column that widens
+    from NULL to INT to JSON would seem to stop drifting, after tables had been left unwritten.
+    """
+    return bool(arrow_type(written, null=pa.null()) != arrow_type(widest, null=pa.null()))
+
+
+def open_types(schema: Schema) -> Schema:
+    """The columns that are quicker to convert than to type value by value."""
+
+    def is_open(type_: Type) -> bool:
+        item = type_[0] if isinstance(type_, list) else type_
+        return not isinstance(item, Media | Array) and item != BYTES
+
+    return {name: type_ for name, type_ in schema.items() if is_open(type_)}
+
+
 def describe(type_: Type) -> str:
     if isinstance(type_, dict):
         return "{" + ", ".join(f"{key!r}: {describe(item)}" for key, item in type_.items()) + "}"

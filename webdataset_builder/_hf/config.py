@@ -9,12 +9,27 @@ from .._options import OPTION_NAMES, Options
 from .._storage.access import Access
 from .._storage.retries import Patience
 
-# What a dataset's card may set: a stranger describes their format, but does not steer our reading.
-FORMAT_OPTIONS = ("key_rule", "case_sensitive", "decoders")
-# What changes the content of a cache.
-CACHE_OPTIONS = (*FORMAT_OPTIONS, "columns", "missing", "on_error", "media")
-# These change it too, but enter its name only where they are set.
-SUBSET_OPTIONS = ("filters", "join", "join_on")
+# The options that a folder's cache is named after even at their defaults, as in version 1.
+_ALWAYS_NAMED = [
+    "columns",
+    "missing",
+    "case_sensitive",
+    "decoders",
+    "key_rule",
+    "infer_samples",
+    "on_unknown_field",
+    "on_error",
+    "media",
+    "index_files",
+    "shuffle",
+    "seed",
+    "rank",
+    "world_size",
+    "remainder",
+    "num_threads",
+    "mmap",
+    "max_member_size",
+]
 
 
 @dataclass(eq=False)
@@ -29,16 +44,12 @@ class WebDatasetConfig(Options, datasets.BuilderConfig):
 
     def __getstate__(self) -> dict[str, Any]:
         """`datasets` names a folder's cache after this, so a new option must not show in it."""
-        later = OPTION_NAMES[OPTION_NAMES.index("max_member_size") + 1 :]
+        later = set(OPTION_NAMES).difference(_ALWAYS_NAMED)
         return {
             name: value
             for name, value in vars(self).items()
             if name not in later or value is not getattr(Options, name)
         }
-
-
-def options_of(config: WebDatasetConfig) -> Options:
-    return Options(**{name: getattr(config, name) for name in OPTION_NAMES})
 
 
 def access_with(token: str | bool | None, storage_options: dict[str, Any] | None) -> Access:

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from .._columns.paths import splits_of
 from .._columns.types import Schema
-from .._options import OPTION_NAMES, Options
+from .._options import Options
 from .._tar.keys import KEY
 from .._writer.card import card_text, split_infos
 from .features.media import MEDIA
@@ -50,7 +50,7 @@ def write_parquet(
         data_files=files,
         dataset_name="data",
         storage_options=storage_options,
-        **{name: getattr(options, name) for name in OPTION_NAMES},
+        **options.by_name(),
     )
     folder = scratch / "parquet"
     builder.download_and_prepare(str(folder), file_format="parquet", max_shard_size=shard_size)
@@ -62,7 +62,7 @@ def read_shards(
     files: Mapping[str, list[str]], options: Options, storage_options: dict[str, Any]
 ) -> dict[str, datasets.IterableDataset]:
     """A stream for each split, whose features hold every value."""
-    given = {name: getattr(options, name) for name in OPTION_NAMES} | {"infer_samples": "all"}
+    given = options.by_name() | {"infer_samples": "all"}
     builder = WebDataset(data_files=files, storage_options=storage_options, **given)
     return dict(builder.as_streaming_dataset())
 

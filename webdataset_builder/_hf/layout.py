@@ -10,10 +10,9 @@ import datasets
 import yaml
 from fsspec.utils import glob_translate
 
-from .._options import Options
+from .._options import FORMAT_OPTIONS, Options
 from .._storage.access import Access
 from . import internals
-from .config import FORMAT_OPTIONS
 from .registry import registered
 from .webdataset import WebDataset
 

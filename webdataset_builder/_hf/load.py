@@ -13,6 +13,8 @@ import datasets
 
 from .._errors import public_url
 from .._files.patterns import expand, folder_of, is_literal
+from .._options import OPTION_NAMES, Options
+from .._plan.draft import Draft
 from .._storage.access import protocol_of
 from .._storage.hub_blobs import HubBlobs
 from .._storage.retries import retried
@@ -34,6 +36,10 @@ def load(data_files: Any, **kwargs: Any) -> Any:
         data_files = [data_files]
     elif isinstance(data_files, Mapping):
         data_files = {s: list(p) if isinstance(p, tuple) else p for s, p in data_files.items()}
+    # A wrong option is refused before the first request, and what is costly to check is kept.
+    given = {name: kwargs[name] for name in OPTION_NAMES if kwargs.get(name) is not None}
+    checked = Draft(Options(**given)).options
+    kwargs |= {name: getattr(checked, name) for name in given}
     download_config = (kwargs.get("download_config") or datasets.DownloadConfig()).copy()
     download_config.storage_options.update(kwargs.get("storage_options") or {})
     if kwargs.get("token") is not None:

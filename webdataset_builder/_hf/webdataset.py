@@ -4,7 +4,8 @@ import copy
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
-from dataclasses import replace
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import datasets
@@ -12,33 +13,25 @@ import multiprocess
 import pyarrow as pa
 
 from .._columns.codecs import TORCH
-from .._columns.selection import Selection
-from .._columns.types import Schema, join_schemas
+from .._columns.types import Schema, has_drifted, join_schemas
 from .._errors import WebDatasetError, public_url
-from .._files.finding import shards_among
-from .._files.sides import side_stamps, sides_of_splits
 from .._index import references
 from .._index.shard import Shard
-from .._index.sidecars import shards_of_splits, with_sides
-from .._options import OPTION_NAMES, Options
+from .._index.sidecars import shards_of_splits
+from .._options import FORMAT_OPTIONS, OPTION_NAMES, Options
+from .._plan.draft import Draft
 from .._reader.counts import known_count
-from .._reader.reader import Reader, prepared
-from .._storage.storage import Storage, path_of
+from .._storage.storage import path_of
 from .._stream.stream import Stream
-from .._survey.inference import Widening, has_drifted
-from .._survey.survey import survey
+from .._subset.side_files import side_stamps
+from .._survey.inference import Widening
+from .._survey.load import Files, Load
 from . import install as seam
+from . import internals
 from .cached import require_embedding
 from .chain.inlet import ShardsIterable
 from .chain.resume import saved_workers
-from .config import (
-    CACHE_OPTIONS,
-    FORMAT_OPTIONS,
-    SUBSET_OPTIONS,
-    WebDatasetConfig,
-    access_with,
-    options_of,
-)
+from .config import WebDatasetConfig, access_with
 from .downloads import local_copies
 from .features.features import Origin, adopt
 from .features.schemas import (
@@ -51,7 +44,6 @@ from .features.schemas import (
 )
 from .rows.resizing import resizing_columns, with_resizing
 from .rows.values import as_torch
-from .seam import host
 
 CACHE_FORMAT = "webdataset-builder-1"
 
@@ -67,12 +59,10 @@ class WebDataset(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
         self._declared = kwargs.get("features")
         self._card = copy.deepcopy(kwargs.get("info")) or datasets.DatasetInfo()
         # Once, and before the parent keeps its arguments: a filter may hold millions of keys.
-        subset = {name: kwargs[name] for name in SUBSET_OPTIONS if kwargs.get(name) is not None}
-        options = prepared(Options(**subset))
-        super().__init__(*args, **kwargs | {name: getattr(options, name) for name in subset})
-        self._options = options_of(self.config)
-        Selection(self._options)  # Checks `columns` and `decoders` before any shard is opened.
-        if self._options.media == "reference":
+        subset = {n: kwargs[n] for n in ("filters", "join", "join_on") if kwargs.get(n) is not None}
+        checked = Draft(Options(**subset)).options if subset else None
+        super().__init__(*args, **kwargs | {name: getattr(checked, name) for name in subset})
+        if self.config.media == "reference":
             require_embedding()
         self._connect(self.token, self.storage_options)
         self.info.features = self.info.features and self._adopted(self.info.features)
@@ -95,24 +85,24 @@ class WebDataset(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
                 )
                 setattr(config, name, getattr(defaults, name))
         vars(config).update({name: value for name, value in given.items() if value is not None})
-        config.validate()
-        # Under "skip", the limit decides which samples the cache holds.
-        names = (*CACHE_OPTIONS, "max_member_size") if config.on_error == "skip" else CACHE_OPTIONS
-        content: tuple[object, ...] = (
-            [getattr(config, n) for n in names],
-            list(config.columns or ()),
-        )
+        declared = self._declared and declared_schema(self._declared)
+        self._draft = Draft(Options(**config.by_name()), declared)
+        content: tuple[object, ...] = config.cache_shaping(), list(config.columns or ())
         if config.filters or config.join:
-            content += self._subset_identity(config)
-        self.hash: str = host.Hasher.hash([CACHE_FORMAT, self.hash, config.data_files, content])
+            content += self._subset_identity(config.data_files or {})
+        self.hash: str = internals.Hasher.hash(
+            [CACHE_FORMAT, self.hash, config.data_files, content]
+        )
         return config, config_id
 
-    def _subset_identity(self, config: WebDatasetConfig) -> tuple[object, ...]:
-        stamps = None
-        if config.join:
-            storage = Storage(access_with(self.token, self.storage_options))
-            stamps = side_stamps(storage, _shard_urls(config, storage), config.join)
-        return config.filters and config.filters.digest, config.join_on, repr(stamps)
+    def _subset_identity(self, files: Files) -> tuple[object, ...]:
+        draft, stamps = self._draft, None
+        if draft.joins:
+            load = Load(draft, access_with(self.token, self.storage_options))
+            by_join = (sides.values() for sides in load.sides(load.shard_urls(files)))
+            stamps = [stamp for splits in by_join for stamp in side_stamps([*chain(*splits)])]
+        on = draft.joins[0].on if draft.joins else None
+        return draft.filter and draft.filter.digest, on, repr(stamps), *draft.join_settings
 
     def _info(self) -> datasets.DatasetInfo:
         return datasets.DatasetInfo()
@@ -127,12 +117,11 @@ class WebDataset(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
         return adopt(with_resizing(saved, resizing_columns(self._declared)), self._origin)
 
     def _connect(self, token: str | bool | None, storage_options: dict[str, Any]) -> None:
-        options, access = self._options, access_with(token, storage_options)
-        declared = self._declared and declared_schema(self._declared)
+        options = self._draft.options
         cache_dir = path_of(self._cache_dir_root) or datasets.config.HF_DATASETS_CACHE
-        self._reader = Reader.of(options, access, str(cache_dir), declared)
+        self._load = Load(self._draft, access_with(token, storage_options), str(cache_dir))
         splits = (self.config.data_files or {}) if options.media == "reference" else {}
-        grants = self._reader.storage.grants(url for urls in splits.values() for url in urls)
+        grants = self._load.storage.grants(url for urls in splits.values() for url in urls)
         references.grants.update(grants)
         self._origin = Origin(options.on_error, options.num_threads, grants)
 
@@ -141,24 +130,19 @@ class WebDataset(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
             raise ValueError("Pass data_files or data_dir, to say where the shards are")
         config = dl_manager.download_config
         self._connect(config.token, config.storage_options)
-        reader, options = self._reader, self._options
-        files = _shard_urls(self.config, reader.storage)
-        # Side files go by the shards' names, which a download changes.
-        sides = sides_of_splits(reader.storage, files, options.join)
-        if not dl_manager.is_streaming and options.media == "embed":
-            files = self._downloaded(files, dl_manager)
-        splits = with_sides(shards_of_splits(reader.storage, files, options.index_files), sides)
-        if options.media == "reference":
-            splits = {s: [replace(x, keeps_index=True) for x in xs] for s, xs in splits.items()}
-        self._reader, schema = survey(reader, list(splits.values()))
-        selection = self._reader.selection
-        is_inferred = selection.declared is None
-        self._use(seeded(schema, self._card.features, selection) if is_inferred else schema)
+        if dl_manager.is_streaming or self.config.media == "reference":
+            splits = self._load.shards(self.config.data_files)
+        else:
+            splits = self._load.shards(
+                self.config.data_files, partial(self._downloaded, dl_manager)
+            )
+        self._reader = self._load.survey(splits, partial(seeded, self._card.features))
+        self._use(self._reader.plan.schema)
         return [datasets.SplitGenerator(s, {"shards": shards}) for s, shards in splits.items()]
 
-    def _downloaded(self, files: dict[str, list[str]], dl_manager: Any) -> dict[str, list[str]]:
+    def _downloaded(self, dl_manager: Any, files: Files) -> Files:
         """Under a filter, a shard with an index stays where it is: only what passes is fetched."""
-        storage, options = self._reader.storage, self._options
+        storage, options = self._load.storage, self._load.options
         indexed = shards_of_splits(storage, files, options.index_files) if options.filters else {}
         stay = {shard.url for shards in indexed.values() for shard in shards if shard.sidecar}
         # A cache holds its shards' URLs, and must hold no signature.
@@ -171,21 +155,27 @@ class WebDataset(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
 
     def _use(self, schema: Schema) -> None:
         is_parquet = self._file_format == "parquet" and not self._declared
-        self._schema = schema = without_empty_objects(schema) if is_parquet else schema
+        schema = without_empty_objects(schema) if is_parquet else schema
+        self._reader = self._reader.with_schema(schema)
         features = adopt(self._declared or features_of(schema, self._card.features), self._origin)
-        selection = self._reader.selection
+        selection = self._reader.plan.selection
         self.info.features = with_array_marks(features, selection) if self._declared else features
+
+    @property
+    def _schema(self) -> Schema:
+        return self._reader.plan.schema
 
     def _generate_shards(self, shards: list[Shard]) -> Iterator[str]:
         return (shard.url for shard in shards)
 
     def _generate_examples(self, shards: list[Shard]) -> Iterator[tuple[Any, dict[str, Any]]]:
-        selection = self._reader.selection
-        tensors = [n for n in self._schema if selection.codec(selection.fields_of(n)[0]) is TORCH]
+        selection = self._reader.plan.selection
+        codecs = {n: selection.codecs.of(selection.feed(n).fields[0]) for n in self._schema}
+        tensors = [name for name, codec in codecs.items() if codec is TORCH]
         for number, shard in enumerate(shards):
             for row, (_, example) in enumerate(self._iterable([shard])):
                 example.update((name, as_torch(example[name])) for name in tensors)
-                yield host.Key(number, row), example
+                yield internals.Key(number, row), example
 
     # Streams
 
@@ -193,7 +183,7 @@ class WebDataset(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
         # On a copy: a stream's features need not be those of a cache that this builder has made.
         builder = copy.copy(self)
         builder.info = self.info.copy()
-        builder.info.splits = None if self._reader.judge else copy.deepcopy(self._card.splits)
+        builder.info.splits = None if self._draft.guess.judge else copy.deepcopy(self._card.splits)
         return super(WebDataset, builder).as_streaming_dataset(*args, **kwargs)
 
     def _get_examples_iterable_for_split(self, split_generator: Any) -> ShardsIterable:
@@ -208,18 +198,14 @@ class WebDataset(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
         return iterable
 
     def _iterable(self, shards: list[Shard]) -> ShardsIterable:
-        stream = Stream.of(self._reader, shards, self._schema, saved_workers(self._options.resume))
-        has_tables = not any(host.stream_changes())
+        stream = Stream.of(self._reader, shards, saved_workers(self.config.resume))
+        has_tables = not any(internals.stream_changes())
         return ShardsIterable(stream, self.info.features, self._origin, has_tables)
 
     # Caches
 
     def download_and_prepare(self, *args: Any, **kwargs: Any) -> None:
-        if self._options.orders_stream:
-            raise ValueError(
-                "shuffle, rank, world_size, repeat and resume apply to streams. Pass "
-                "streaming=True, or use Dataset.shuffle and Dataset.shard."
-            )
+        self.config.refuse_order("Pass streaming=True, or use Dataset.shuffle and Dataset.shard")
         super().download_and_prepare(*args, **kwargs)
 
     def _download_and_prepare(self, dl_manager: Any, verification_mode: Any, **kwargs: Any) -> None:
@@ -260,11 +246,11 @@ class WebDataset(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
     def _generate_tables(self, shards: list[Shard]) -> Iterator[tuple[Any, pa.Table]]:
         features = self.info.features
         schema = features.arrow_schema
-        widening = Widening(self._reader, self._schema, self._widest)
+        widening = Widening(self._reader, self._widest)
         with closing(widening.tables(shards)) as tables:
             for number, (shard, table) in enumerate(tables):
                 if len(table):
-                    yield host.Key(shard, number), conformed(table, features, schema)
+                    yield internals.Key(shard, number), conformed(table, features, schema)
         self._found += [(shard.url, widening.schema) for shard in shards[:1]]
 
     def _as_dataset(self, split: Any = "train", in_memory: bool = False) -> datasets.Dataset:
@@ -278,11 +264,7 @@ class WebDataset(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
         """Raises our errors as they are: between processes, a wrapped one loses its cause."""
         try:
             yield from super()._prepare_split_single(*args, **kwargs)
-        except host.DatasetGenerationError as error:
+        except internals.DatasetGenerationError as error:
             if isinstance(error.__cause__, WebDatasetError):
                 raise error.__cause__ from None
             raise
-
-
-def _shard_urls(config: WebDatasetConfig, storage: Storage) -> dict[str, list[str]]:
-    return {split: shards_among(urls, storage) for split, urls in (config.data_files or {}).items()}

@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 from .._tar.buffers import Bytes, Ints
 from .._tar.index_formats import Listing
 from .._tar.members import Members
-from .._tar.samples import Samples, group_by
+from .._tar.samples import Samples, group
 from .._tar.scanner import Scanner
 from .index import Index
 from .scan import walk
@@ -44,7 +44,7 @@ def check_listed(index: Index, rows: Ints, found: Members) -> Members:
     ):
         raise IndexMismatch
     others = found[np.delete(np.arange(len(found)), match)]
-    if len(others) and len(grouped(index, others)[0]):
+    if len(others) and len(group(others, index.naming)[0]):
         raise IndexMismatch
     return others
 
@@ -52,7 +52,7 @@ def check_listed(index: Index, rows: Ints, found: Members) -> Members:
 def with_names(index: Index, samples: Samples, found: Members) -> Samples:
     """Gives samples from an index without names the real names that were `found` in headers."""
     rows = np.flatnonzero(np.isin(samples.members.offset, found.offset))
-    named, _ = grouped(index, found[found.offset.searchsorted(samples.members.offset[rows])])
+    named, _ = group(found[found.offset.searchsorted(samples.members.offset[rows])], index.naming)
     if not np.array_equal(named.owner, samples.owner[rows]):
         raise IndexMismatch
     return named
@@ -73,10 +73,6 @@ def agrees(listing: Listing, fresh: Index) -> bool:
     return not (
         is_repeated or pc.is_in(claimed, present).false_count or pc.is_in(due, claimed).false_count
     )
-
-
-def grouped(index: Index, members: Members) -> tuple[Samples, list[str]]:
-    return group_by(members, index.options)
 
 
 def _labels(members: Members, named: bool) -> pa.LargeBinaryArray:

@@ -8,16 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._columns.selection import Selection
 from .._errors import ShardError, public_url
-from .._options import Options
 from .._storage.source import Source
+from .._subset.verdicts import Verdict
 from .._tar.buffers import Ints
 from .._tar.index_formats import REINDEX, Listing
 from .._tar.members import BLOCK, Members
-from .._tar.samples import Samples, group_by, regroup
+from .._tar.samples import Naming, Samples, group, regroup
 from .._tar.scanner import Scanner
-from .verdicts import Verdict
 
 
 class Stored(NamedTuple):
@@ -29,24 +27,32 @@ class Stored(NamedTuple):
 
 
 class Index:
-    def __init__(self, listing: Listing, options: Options, maker: Scanner | Stored) -> None:
+    def __init__(self, listing: Listing, naming: Naming, maker: Scanner | Stored) -> None:
         """A listing that was scanned just now is trusted. A stored one is checked as it is used."""
-        self.listing, self.options = listing, options
+        self.listing, self.naming = listing, naming
         self.stored = maker if isinstance(maker, Stored) else None
         self.damage = maker.damage if isinstance(maker, Scanner) else None
         self.odd_gaps = maker.odd_gaps if isinstance(maker, Scanner) else []
         self.corrected: Index | None = None
         """The scan that replaced this stored index, once the headers proved it wrong."""
+        self.copy: Source | None = None
+        """A local, decompressed copy of the shard, for as long as there is one."""
         self.verdicts: dict[Path, Verdict] = {}
         """Which of its samples pass each filter, by the path that the verdict has in the cache."""
-        neighbours, self.left_out = group_by(listing.members, options)
+        neighbours, self.left_out = group(listing.members, naming)
         self.samples = regroup(neighbours)
         self.is_in_order = bool((np.diff(self.samples.members.offset) > 0).all())
         if self.damage and len(neighbours):
             self.samples = _whole(self.samples, neighbours)
 
-    def kept(self, selection: Selection) -> Samples:
-        return self.samples.where(selection.kept(self.samples))
+    @property
+    def latest(self) -> "Index":
+        return self.corrected or self
+
+    @property
+    def has_places(self) -> bool:
+        """Whether a member can be read at its offset, which in a compressed file it cannot."""
+        return bool(self.copy) or not self.listing.compressed
 
     def offsets(self, samples: Samples) -> Ints:
         """Where each sample lies, or would if the shard were in order."""

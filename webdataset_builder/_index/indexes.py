@@ -1,16 +1,17 @@
 """Gets a shard's index: from its sidecar, from the cache, or by scanning it."""
 
 import hashlib
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
 from .._errors import AccessError, MissingShardError, ShardError, logger, public_url
-from .._options import Options
 from .._storage.atomic import turn_at, write_atomically
 from .._storage.source import Source, Stat
 from .._storage.storage import Storage
+from .._subset.verdicts import VERDICT_VERSION
 from .._tar.index_formats import (
     KEPT_INDEX_VERSION,
     Listing,
@@ -19,52 +20,74 @@ from .._tar.index_formats import (
     read_kept_index,
     write_kept_index,
 )
+from .._tar.samples import Naming
 from .checks import agrees
 from .index import Index, Stored, stale
-from .scan import can_hop_through, is_compressed, scan, scan_plain
+from .scan import can_hop_through, is_compressed, scan, try_scan_copy
 from .shard import Shard
-from .verdicts import VERDICT_VERSION
 
 MOST_HELD, MOST_HELD_MEMBERS = 64, 500_000
 
 
 class Indexes:
-    def __init__(self, storage: Storage, options: Options, cache_dir: str) -> None:
-        self._storage, self._options, self._cache_dir = storage, options, cache_dir
-        # An index that one lane holds serves all lanes. The latest is held here, so that the
+    def __init__(self, storage: Storage, naming: Naming, cache_dir: str, needs_keys: bool) -> None:
+        """With `needs_keys`, a sidecar that has no names is of no use."""
+        self._storage, self._naming, self._cache_dir = storage, naming, cache_dir
+        self._needs_keys = needs_keys or naming.key_rule != "first_dot"
+        # An index that one lane holds serves all lanes. The latest scan is held here, so that the
         # first pass need not scan again the shard that inference has scanned.
-        self._live: WeakValueDictionary[object, Index] = WeakValueDictionary()
+        self._in_use: WeakValueDictionary[object, Index] = WeakValueDictionary()
         self._latest: Index | None = None
         # Counting scans shards just before they are read. Holding those indexes saves checking
         # them against the headers, as one that is read back from the cache must be.
-        self._planned: list[Index] = []
+        self._counted: list[Index] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Indexes, (self._storage, self._options, self._cache_dir)
+        return Indexes, (self._storage, self._naming, self._cache_dir, self._needs_keys)
 
-    def under(self, options: Options) -> "Indexes":
-        return Indexes(self._storage, options, self._cache_dir)
-
-    def get(self, shard: Shard, source: Source) -> Index | None:
+    def get(self, shard: Shard, source: Source, is_read_whole: bool = False) -> Index | None:
         """None for a shard that has no index and is not worth a scan of its own."""
-        key = shard.url, shard.sidecar, shard.keeps_index, source.seeks_freely and source.stat()
-        index = self._live.get(key) or self.from_sidecar(shard)
-        if index is None and shard.keeps_index:
-            index = self._kept(source, self._live.get((*key[:2], False, key[3])))
-            held = sum(len(each.listing.members) for each in (*self._planned, index))
-            if not index.stored and held <= MOST_HELD_MEMBERS and len(self._planned) < MOST_HELD:
-                self._planned.append(index)
-        elif index is None and can_hop_through(source):
-            listing, scanner = scan_plain(source)
-            index = Index(listing, self._options, scanner)
-        if self._options.media == "reference" and (not index or index.listing.compressed):
-            raise _no_places()
-        if index is not None:
-            self._live[key] = self._latest = index
+        # Where headers are free to read, scanning all of them is quicker than checking an index.
+        scans = is_read_whole and shard.is_sidecar_optional and can_hop_through(source)
+        key: object = shard.url, shard.sidecar
+        if (
+            shard.sidecar
+            and not scans
+            and (index := self._in_use.get(key) or self.from_sidecar(shard))
+        ):
+            self._in_use[key] = self._latest = index
+            return index
+        if shard.keeps_index and not scans:
+            return self.kept(source)
+        key = shard.url, source.seeks_freely and source.stat()
+        index = self._in_use.get(key)
+        if index is None and can_hop_through(source):
+            index = self._in_use[key] = scan(source, self._naming)
+        self._latest = index
         return index
 
-    def rescan(self, source: Source) -> Index:
-        return _rescan(self._options, source)
+    def kept(self, source: Source, copies: ExitStack | None = None) -> Index:
+        """From the cache, or else by a scan that is then kept there.
+
+        With `copies`, a scan leaves a copy of the shard for as long as that stack lasts.
+        """
+        path = self.kept_path(source)
+        index = self._in_use.get(path) or self.from_cache(source)
+        if index is None:
+            with turn_at(path):
+                index = self.from_cache(source) or self._scanned(source, path, copies)
+        self._in_use[path] = self._latest = index
+        return index
+
+    def _scanned(self, source: Source, path: Path, copies: ExitStack | None) -> Index:
+        index = self._in_use.get((source.url, source.seeks_freely and source.stat()))
+        if copies is not None and not can_hop_through(source):
+            index = try_scan_copy(copies, source, self._naming)
+        index = _keep(path, source, index or scan(source, self._naming))
+        held = sum(len(each.listing.members) for each in (*self._counted, index))
+        if held <= MOST_HELD_MEMBERS and len(self._counted) < MOST_HELD:
+            self._counted.append(index)
+        return index
 
     def kept_path(self, source: Source) -> Path:
         return self._path(source.url, source.stat())
@@ -95,12 +118,10 @@ class Indexes:
         except ShardError as error:
             error.cause += f" ({public_url(shard.sidecar)!r})"
             raise error.in_shard(shard.url) from None
-        options = self._options
-        needs_names = options.key_rule != "first_dot" or options.filters or options.join
-        stored = Stored(
-            shard.sidecar, partial(_rescan_and_judge, self._options, shard.sidecar, listing)
-        )
-        return Index(listing, self._options, stored) if listing.named or not needs_names else None
+        if self._needs_keys and not listing.named:
+            return None
+        correction = partial(_rescan_and_judge, self._naming, shard.sidecar, listing)
+        return Index(listing, self._naming, Stored(shard.sidecar, correction))
 
     def from_cache(self, source: Source) -> Index | None:
         path = self.kept_path(source)
@@ -110,29 +131,12 @@ class Indexes:
             listing = read_kept_index(path.read_bytes())
         except OSError:
             return None
-        stored = Stored(str(path), partial(_rescan_and_keep, self._options, path))
-        return listing and Index(listing, self._options, stored)
-
-    def _kept(self, source: Source, scanned: Index | None) -> Index:
-        """`scanned` is an index of the shard that was made without being kept."""
-        if index := self.from_cache(source):
-            return index
-        path = self.kept_path(source)
-        if scanned:
-            return _keep(path, source, scanned)
-        with turn_at(path):
-            if self._options.media == "reference" and is_compressed(source):
-                raise _no_places()
-            return self.from_cache(source) or _rescan_and_keep(self._options, path, source)
+        stored = Stored(str(path), partial(_rescan_and_keep, self._naming, path))
+        return listing and Index(listing, self._naming, stored)
 
 
-def _rescan(options: Options, source: Source) -> Index:
-    listing, scanner = scan(source, options.key_rule)
-    return Index(listing, options, scanner)
-
-
-def _rescan_and_keep(options: Options, path: Path, source: Source) -> Index:
-    return _keep(path, source, _rescan(options, source))
+def _rescan_and_keep(naming: Naming, path: Path, source: Source) -> Index:
+    return _keep(path, source, scan(source, naming))
 
 
 def _keep(path: Path, source: Source, index: Index) -> Index:
@@ -147,20 +151,11 @@ def _keep(path: Path, source: Source, index: Index) -> Index:
     return index
 
 
-def _rescan_and_judge(options: Options, sidecar: str, listing: Listing, source: Source) -> Index:
+def _rescan_and_judge(naming: Naming, sidecar: str, listing: Listing, source: Source) -> Index:
     """Raises if the sidecar is wrong, but not if the shard is damaged or only has links."""
     if is_compressed(source):
-        if options.media == "reference":
-            raise _no_places()
         raise stale(sidecar, "the shard is compressed, and only a plain tar can have an index")
-    index = _rescan(options, source)
+    index = scan(source, naming)
     if not agrees(listing, index):
         raise stale(sidecar)
     return index
-
-
-def _no_places() -> ShardError:
-    return ShardError(
-        "a compressed shard has no places for media='reference' to point at",
-        "Decompress it, for example with `webdataset-builder convert`, or pass media='embed'",
-    )

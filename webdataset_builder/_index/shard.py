@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from .._errors import ShardError
-from .._files.sides import SideData
+from .._order.epoch import Span
 from .._storage.source import Source
+from .._subset.side_files import SideData
 from .index import Index
 
 
@@ -35,16 +36,19 @@ class Shard:
     count: int | None = None
     keeps_index: bool = False
     """Whether, for lack of a sidecar, an index is made and kept in the cache."""
-    copy: tuple[Source, Index] | None = None
-    """A decompressed copy to read in its place, with the copy's index."""
+    index: Index | None = None
+    """The index of a decompressed copy, which is read in the shard's place."""
     landmarks: Sequence[Position] = ()
     """Positions with offsets from an earlier run, at which it can be entered without an index."""
-    side: SideData | None = None
-    """The table or file that `join` pairs it with."""
+    sides: Sequence[SideData] = ()
+    """Its side data, for each join."""
 
     @property
     def has_index(self) -> bool:
         return bool(self.sidecar or self.keeps_index)
+
+    def is_covered_by(self, span: Span) -> bool:
+        return not span.start and span.stop in (None, self.count)
 
     def entry(self, sample: int) -> Position:
         """Where to start reading, in order to get to this sample."""
@@ -59,10 +63,7 @@ def stamp_of(source: Source) -> int | None:
 
 
 def bears_stamp(source: Source, stamp: int) -> bool:
-    """States of version 1 stamped a remote shard with its ETag."""
-    if stamp_of(source) in (None, stamp):
-        return True
-    return source.answers_to(lambda stat: _checksum(stat.tag) == stamp)
+    return stamp_of(source) in (None, stamp)
 
 
 def changed_since_saved(url: str) -> ShardError:

@@ -1,7 +1,6 @@
 """Finds the indexes and count files beside shards, with one look at each folder."""
 
 import json
-import os
 import posixpath
 import warnings
 from collections.abc import Mapping, Sequence
@@ -19,9 +18,9 @@ from .._errors import (
     TransferError,
     public_url,
 )
-from .._files.pairing import base_name, paired, patterns_of
+from .._files.pairing import base_name, patterns_of
 from .._files.patterns import find_files
-from .._files.sides import SideData
+from .._options import is_path
 from .._storage.storage import Storage, has_neighbours, path_of
 from .._storage.volumes import uncut
 from .._tar.index_formats import is_dali_index
@@ -63,17 +62,6 @@ def find_sidecars(storage: Storage, urls: Sequence[str], index_files: Any) -> li
     return [shards[url] for url in urls]
 
 
-def with_sides(
-    splits: dict[str, list[Shard]], sides: Mapping[str, Sequence[SideData]]
-) -> dict[str, list[Shard]]:
-    if not sides:
-        return splits
-    return {
-        split: [replace(shard, side=side) for shard, side in zip(shards, sides[split], strict=True)]
-        for split, shards in splits.items()
-    }
-
-
 def sidecar_name(shard_name: str) -> str:
     return f"{uncut(shard_name).removesuffix('.tar')}.idx"
 
@@ -92,16 +80,18 @@ def stated_total(storage: Storage, urls: Sequence[str]) -> int | None:
 
 def _given(storage: Storage, urls: Sequence[str], index_files: Any) -> list[str]:
     """A list is taken in order. What one pattern or folder holds goes by name, if it can."""
-
-    def stem(url: str) -> str:
-        name = base_name(url)
-        return name.replace(".tar.idx", ".idx") if url in indexes else sidecar_name(name)
-
-    forms = "a path or pattern, a list of them, a dict of those by split, or False"
-    patterns = patterns_of(index_files, ["*.idx"], f"index_files must be {forms}")
-    found = find_files(patterns, storage.access)
-    indexes, is_single = set(found), isinstance(index_files, str | os.PathLike)
-    return paired(urls, found, stem, is_single, "index_files must name one index")
+    found = find_files(patterns_of(index_files, ["*.idx"]), storage.access)
+    by_name = {base_name(url).replace(".tar.idx", ".idx"): url for url in found}
+    names = [sidecar_name(base_name(url)) for url in urls]
+    is_unambiguous = len(by_name) == len(found) and len(set(names)) == len(set(urls))
+    if is_path(index_files) and is_unambiguous and by_name.keys() >= set(names):
+        return [by_name[name] for name in names]
+    if len(found) != len(urls):
+        raise ValueError(
+            f"index_files must name one index for each of the {len(urls)} shards, in the same "
+            f"order, but it names {len(found)}"
+        )
+    return found
 
 
 def _look_in(storage: Storage, urls: list[str]) -> list[Shard]:

@@ -150,9 +150,7 @@ def _with_simd(pixels: Pixels, box: Box, width: int, height: int) -> Pixels:
     source = simd.ImageData(pixels.shape[1], pixels.shape[0], kind, pixels.tobytes())
     result = simd.ImageData(width, height, kind)
     bilinear = simd.ResizeAlg.convolution(simd.FilterType.bilinear)
-    simd.Resizer().resize(
-        source, result, simd.ResizeOptions(bilinear, crop_box=simd.CropBox(*box))
-    )
+    simd.Resizer().resize(source, result, simd.ResizeOptions(bilinear, crop_box=simd.CropBox(*box)))
     return np.frombuffer(result.get_buffer(), np.uint8).reshape(height, width, *pixels.shape[2:])
 
 

@@ -28,13 +28,12 @@ class Batch(NamedTuple, Generic[Resume]):
 
 def settle(part: Part, conversion: Conversion, report: Report) -> Iterator[Batch[Position]]:
     """Applies `on_error` and `on_unknown_field`. The rows before a problem precede its error."""
-    options = report.options
     table, problems = conversion.table, sorted(conversion.problems.items())
     stop, fatal = len(table), None
-    if problems and options.on_error == "raise":
+    if problems and report.on_error == "raise":
         stop, fatal = problems[0]
     for name, (sample, error) in conversion.unknown.items():
-        if sample < stop and options.on_unknown_field == "raise":
+        if sample < stop and report.on_unknown_field == "raise":
             stop, fatal = sample, error
         elif sample < stop:
             report.unknown_field(name, part.blame(error, sample))

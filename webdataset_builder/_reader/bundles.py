@@ -13,11 +13,10 @@ from .. import _sizes
 from .._columns.chunk import Chunk
 from .._errors import WebDatasetError
 from .._index.shard import Position, stamp_of
-from .._options import Options
 from .._storage.source import Source
 from .._tar.buffers import Ints
 from .._tar.members import BLOCK
-from .._tar.samples import group_by, regroup
+from .._tar.samples import Naming, group, regroup
 from .._tar.scanner import Scanner
 from .part import E, Part
 
@@ -55,7 +54,7 @@ class Bundle(Part):
         return int(self.firsts.searchsorted(self.first + sample, "right")) - 1
 
 
-def read_bundle(candidates: Iterable[Source], options: Options) -> Bundle | None:
+def read_bundle(candidates: Iterable[Source], naming: Naming) -> Bundle | None:
     """Bundles the first candidates, as far as they are tiny."""
 
     def is_tiny(source: Source) -> bool:
@@ -64,12 +63,12 @@ def read_bundle(candidates: Iterable[Source], options: Options) -> Bundle | None
 
     try:
         sources = list(takewhile(is_tiny, candidates))
-        return _bundle(sources, options) if len(sources) >= FEWEST_BUNDLED else None
+        return _bundle(sources, naming) if len(sources) >= FEWEST_BUNDLED else None
     except WebDatasetError:
         return None
 
 
-def _bundle(sources: list[Source], options: Options) -> Bundle | None:
+def _bundle(sources: list[Source], naming: Naming) -> Bundle | None:
     contents = [source.read(0, None) for source in sources]
     data, starts = np.concatenate(contents), np.cumsum([0, *map(len, contents)])
     scanner = Scanner()
@@ -80,7 +79,7 @@ def _bundle(sources: list[Source], options: Options) -> Bundle | None:
     is_each_whole = (members.end < starts[home]).all() and np.isin(starts[:-1], members.start).all()
     if scanner.damage or scanner.odd_gaps or members.links or not is_each_whole:
         return None
-    samples, left_out = group_by(members, options)
+    samples, left_out = group(members, naming)
     first_rows = samples.members.start.searchsorted(starts)
     firsts = samples.bounds.searchsorted(first_rows)
     is_each_apart = (samples.bounds[firsts] == first_rows).all()

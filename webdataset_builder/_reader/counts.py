@@ -1,7 +1,7 @@
 """How many samples shards hold, and where a large one can be cut."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 from .._errors import MissingShardError, naming
@@ -10,14 +10,12 @@ from .._index.shard import Shard
 from .._index.sidecars import stated_total
 from .._order.epoch import Span
 from .._progress import progress
-from .._storage.replayed import Replayed
 from .._storage.storage import threads_for
 from .._storage.volumes import blame_shard
+from .._tar.buffers import runs_of
 from .._tar.samples import Samples
 from .._threads import ordered_map
-from .part import runs_of
 from .reader import Reader
-from .report import Report
 
 PARALLEL_SCANS = 8
 # Reading more indexes than this, only to tell the size of a split, would hold up every load.
@@ -27,20 +25,20 @@ MOST_LOCAL_INDEX_BYTES = 64 << 20
 
 def known_count(reader: Reader, shards: Sequence[Shard]) -> int | None:
     """The number of samples, if count files or indexes tell it without a scan."""
-    if reader.judge:
+    storage, judge = reader.storage, reader.plan.judge
+    if judge and not judge.needs_only_names:
         return None
-    storage, required = reader.storage, reader.selection.required
-    uncounted = [shard for shard in shards if shard.count is None or required]
+    uncounted = [shard for shard in shards if shard.count is None or judge]
     if not _have_small_indexes(reader, uncounted):
-        return None if required else stated_total(storage, [shard.url for shard in shards])
+        return None if judge else stated_total(storage, [shard.url for shard in shards])
 
     def count(shard: Shard) -> int | None:
         index = reader.indexes.from_sidecar(shard)
         if index is None and storage.free_size(shard.url) is not None:
             index = reader.indexes.from_cache(storage.source(shard.url))
-        return len(index.kept(reader.selection)) if index else None
+        return len(reader.kept(shard, index)) if index else None
 
-    total = sum(shard.count or 0 for shard in shards if not required)
+    total = sum(shard.count or 0 for shard in shards if not judge)
     for number in ordered_map(count, uncounted, _threads(reader, shards)):
         if number is None:
             return None
@@ -52,24 +50,24 @@ def counted(reader: Reader, shards: Sequence[Shard]) -> list[Shard]:
     """The shards with their counts. Those that have no index and no count are scanned."""
 
     def count(number: int) -> tuple[int, Shard]:
-        if (by_side := reader.count_by_side(shards[number])) is not None:
-            return number, replace(shards[number], count=by_side)
-        shard = replace(shards[number], keeps_index=True)
+        shard = shards[number]
+        if (by_side := _count_by_side(reader, shard)) is not None:
+            return number, replace(shard, count=by_side)
         index, samples = _kept(reader, shard)
         if index.damage and not len(samples):  # No span will open this shard, and meet the damage.
-            Report(reader.options).bad_shard(blame_shard(index.damage, shard.url), 0)
-        return number, replace(shard, count=len(samples))
+            reader.report().bad_shard(blame_shard(index.damage, shard.url), 0)
+        return number, replace(shard, keeps_index=True, count=len(samples))
 
     def needs_index(shard: Shard) -> bool:
         # An index is trusted over a count file. A count of 0 is checked by a scan, since a wrong
         # one would hide the whole shard.
         has_better = shard.sidecar and len(shards) <= MOST_REMOTE_INDEXES
-        return bool(has_better or not shard.count or reader.drops_samples)
+        return bool(has_better or not shard.count or reader.plan.judge)
 
-    result = list(shards)
+    result, order = list(shards), reader.plan.order
     due = [number for number, shard in enumerate(shards) if needs_index(shard)]
     # Ranks start at different shards, so those that share a cache share the scanning too.
-    first = len(due) * reader.options.rank // reader.options.world_size
+    first = len(due) * order.rank // order.world_size
     counts = ordered_map(count, due[first:] + due[:first], _threads(reader, shards))
     for number, shard in progress(counts, len(due), "Indexing", delay=1):
         result[number] = shard
@@ -88,9 +86,10 @@ def split_spans(
         stays_whole = not shard.has_index if free_size is None else free_size <= size
         if stays_whole:
             return [(span, free_size)]
-        if reader.judge and (whole := reader.storage.source(shard.url).stat().size or 0) <= size:
+        is_judged = reader.plan.judge and not reader.plan.judge.needs_only_names
+        if is_judged and (whole := reader.storage.source(shard.url).stat().size or 0) <= size:
             return [(span, whole or None)]  # The filter runs when the span is read.
-        index, samples = _kept(reader, replace(shard, keeps_index=True))
+        index, samples = _kept(reader, shard)
         shards[span.shard] = replace(shard, keeps_index=True, count=len(samples))
         offsets = index.offsets(samples)[span.start : span.stop]
         if index.listing.compressed or not len(offsets):
@@ -99,7 +98,8 @@ def split_spans(
         count = -(-extent // size)
         runs = runs_of((offsets - offsets[0]) * count // extent)
         return [
-            (Span(span.shard, span.start + a, span.start + b), extent // count) for a, b in runs
+            (Span(span.shard, span.start + run.start, span.start + run.stop), extent // count)
+            for run in runs
         ]
 
     splits = list(ordered_map(split, spans, _threads(reader, shards)))
@@ -119,19 +119,30 @@ def _have_small_indexes(reader: Reader, shards: Sequence[Shard]) -> bool:
     return False
 
 
+def _count_by_side(reader: Reader, shard: Shard) -> int | None:
+    """How many samples count, if a count file and a side file tell it without a download."""
+    judge = reader.plan.judge
+    if not (judge and judge.needs_only_side and shard.count) or shard.sidecar:
+        return None
+    source = reader.storage.source(shard.url)
+    if source.seeks_freely or reader.indexes.from_cache(source):
+        return None
+    chooser = reader.chooser(shard, source)
+    return chooser.count_by_side(shard.count) if chooser else None
+
+
 def _kept(reader: Reader, shard: Shard) -> tuple[Index, Samples]:
     """The shard's index, and the samples that count."""
-    source = reader.storage.source(shard.url)
+    source, judge = reader.storage.source(shard.url), reader.plan.judge
     with naming(shard.url), ExitStack() as stack:
-        if reader.judge and reader.judge.reads_members and not source.seeks_freely:
-            source = stack.enter_context(closing(Replayed(source)))
-        index = reader.indexes.get(shard, source)
-        assert index
-        if index.damage and reader.options.on_error == "raise":
+        # The sidecar is read afresh: every rank must count alike, whatever it has read so far.
+        copies = stack if judge and judge.reads_members else None
+        index = reader.indexes.from_sidecar(shard) or reader.indexes.kept(source, copies)
+        if index.damage and reader.plan.on_error == "raise":
             raise index.damage
         samples = reader.kept(shard, index, source)
-    return index.corrected or index, samples
+    return index.latest, samples
 
 
 def _threads(reader: Reader, shards: Sequence[Shard]) -> int:
-    return threads_for(shards[0].url, reader.options.num_threads, PARALLEL_SCANS) if shards else 1
+    return threads_for(shards[0].url, reader.plan.num_threads, PARALLEL_SCANS) if shards else 1

@@ -13,9 +13,10 @@ from .._columns.selection import Selection
 from .._errors import OR_SKIP, SampleError, ShardError, WebDatasetError
 from .._options import LARGEST_MEMBER
 from .._storage.compression import STEP, compression_of, decompress
+from .._tar.buffers import runs_of
 from .._tar.members import FILE
 from .._tar.samples import Samples
-from .part import Part, runs_of
+from .part import Part
 
 # The compressed members of one sample may together inflate to this many times `max_member_size`.
 MEMBERS_PER_SAMPLE = 4
@@ -30,7 +31,7 @@ class _Content(NamedTuple):
 def bounded_parts(part: Part, selection: Selection) -> Iterator[Part]:
     samples, largest = part.chunk.samples, _sizes.LARGEST_PART
     needed = selection.needs_bytes(samples)
-    compressed = np.array(list(map(selection.is_compressed, samples.fields)))[samples.field]
+    compressed = samples.of_fields(selection.codecs.is_compressed)
     compressed &= needed & (samples.members.kind == FILE) & (samples.members.size > 0)
     if compressed.any():
         yield from _inflated(part, needed.tolist(), compressed.tolist(), selection)
@@ -39,7 +40,7 @@ def bounded_parts(part: Part, selection: Selection) -> Iterator[Part]:
     else:
         sizes = np.add.reduceat(part.chunk.size * needed, samples.bounds[:-1])
         numbers = sizes.cumsum() // largest + np.append(0, sizes[:-1] > largest).cumsum()
-        yield from (part.cut(start, stop) for start, stop in runs_of(numbers))
+        yield from (part.cut(run.start, run.stop) for run in runs_of(numbers))
 
 
 def _inflated(
@@ -69,11 +70,11 @@ def _inflated_members(
     members: dict[int, tuple[memoryview, str]], selection: Selection
 ) -> dict[int, _Content]:
     """The compressed members of one sample, by row."""
-    limit = min(MEMBERS_PER_SAMPLE * selection.size_limit, LARGEST_MEMBER)
+    limit = min(MEMBERS_PER_SAMPLE * selection.codecs.size_limit, LARGEST_MEMBER)
     contents, size = {}, 0
     for row, (data, field) in members.items():
         room = _sizes.LARGEST_PART - size
-        contents[row] = _measured(data, field, selection.size_limit, room)
+        contents[row] = _measured(data, field, selection.codecs.size_limit, room)
         size += contents[row].size
         if size > limit:
             cause = f"the sample's members together inflate past the limit of {limit} bytes"

@@ -1,21 +1,26 @@
-"""A part: consecutive samples of a shard with their bytes, which is what is read at a time."""
+"""A part is what is read at a time: consecutive samples of a shard, with their bytes."""
 
+import sys
 import zlib
+from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
 from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 
 from .._columns.chunk import Chunk
-from .._columns.side import Side
-from .._errors import WebDatasetError
-from .._index.shard import Position, stamp_of
+from .._errors import ShardError, WebDatasetError
+from .._index.shard import Position, Shard, bears_stamp, changed_since_saved, stamp_of
+from .._order.epoch import Span
 from .._storage.source import Source
+from .._subset.sides import Sides
 from .._tar.buffers import Ints
-from .._tar.samples import Samples
+from .._tar.samples import Naming, Samples
+from .report import Report
 
 E = TypeVar("E", bound=WebDatasetError)
+NO_SIDES = Sides((), ())
 
 
 @dataclass
@@ -32,7 +37,7 @@ class Part:
     """False under an index without names, where the next part's first key is not known yet."""
     span: int = 0
     """Which of the pass's spans it belongs to."""
-    side: Side | None = None
+    sides: Sides = NO_SIDES
     problems: dict[int, WebDatasetError] = field(default_factory=dict)
     """Why a filter could not judge some samples, by their numbers in the shard."""
 
@@ -57,9 +62,7 @@ class Part:
     def cut(self, start: int, stop: int) -> Self:
         if (start, stop) == (0, len(self)):
             return self
-        chunk = self.chunk
-        rows = slice(*chunk.samples.bounds[[start, stop]])
-        chunk = Chunk(chunk.samples[start:stop], chunk.data, chunk.at[rows], chunk.size[rows])
+        chunk = self.chunk[start:stop]
         return replace(self, chunk=chunk, first=self.first + start, following=self._in_shard(stop))
 
     def drop_bytes(self) -> None:
@@ -96,7 +99,73 @@ class Grid(NamedTuple):
         return self.first if offset < self.first else (offset // self.size + 1) * self.size
 
 
-def runs_of(numbers: Ints) -> list[tuple[int, int]]:
-    """Start and stop of each run of equal numbers."""
-    cuts = [0, *(np.flatnonzero(numbers[1:] != numbers[:-1]) + 1).tolist(), len(numbers)]
-    return list(pairwise(cuts)) if len(numbers) else []
+@dataclass
+class OpenShard:
+    """A shard while it is read, with all that the stages need to know of the pass."""
+
+    shard: Shard
+    source: Source
+    sides: Sides
+    naming: Naming
+    grid: Grid
+    read_ahead: int
+    report: Report
+
+    def part(
+        self, chunk: Chunk, first: int, after: Position | None, seeks: bool, has_keys: bool = True
+    ) -> Part:
+        return Part(self.source, chunk, first, after, seeks, has_keys, sides=self.sides)
+
+    def pieces(self) -> Iterator[bytes]:
+        with closing(self.source.open()) as pieces:
+            yield from pieces
+
+
+class Cursor:
+    """Holds the parts of a shard to one span: to its bounds, its count and a saved position."""
+
+    def __init__(self, opened: OpenShard, span: Span, start: Position) -> None:
+        self._shard, self._source, self.span = opened.shard, opened.source, span
+        is_saved = start.sample is not None
+        self.start = start if is_saved else self._shard.entry(span.start)._replace(span=start.span)
+        self.reached = max(span.start, self.start.sample or 0)
+        self.is_done = False
+        self._stop = sys.maxsize if span.stop is None else span.stop
+        self._ends_shard = span.stop in (None, self._shard.count)
+
+    @property
+    def wanted(self) -> range:
+        """The samples still to be read. A span that ends its shard reads on, to prove the count."""
+        return range(self.reached, sys.maxsize if self._ends_shard else self._stop)
+
+    def within_span(self, parts: Iterator[Part]) -> Iterator[Part]:
+        for part in parts:
+            end, part.span = part.first + len(part), self.start.span
+            if part.first <= (self.start.sample or 0) < end:
+                self.check_unchanged(part)
+            if end > self._stop and self._ends_shard:
+                raise self._miscounted("more")
+            if end > self.reached:
+                start, self.reached = self.reached, min(end, self._stop)
+                part = part.cut(start - part.first, self.reached - part.first)
+                if self.reached == self._stop and not self._ends_shard:
+                    part.following, self.is_done = None, True
+                yield part
+                if self.is_done:
+                    return
+        self.check_unchanged()
+        if self.reached < (self.span.stop or 0):
+            raise self._miscounted("fewer")
+        self.is_done = True
+
+    def check_unchanged(self, part: Part | None = None) -> None:
+        """Holds the shard to a saved position. `part` has the sample that the position names."""
+        start = self.start
+        key = part.position((start.sample or 0) - part.first).key if part else None
+        has_other_key = None not in (key, start.key) and key != start.key
+        if has_other_key or not (start.stamp is None or bears_stamp(self._source, start.stamp)):
+            raise changed_since_saved(self._source.url)
+
+    def _miscounted(self, than: str) -> ShardError:
+        cause = f"the shard holds {than} samples than the {self._shard.count} counted for it"
+        return ShardError(cause, "Correct or delete its count file or index")

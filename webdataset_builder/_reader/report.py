@@ -3,36 +3,42 @@
 import warnings
 
 from .._errors import SchemaError, WebDatasetError, logger, public_url
-from .._options import Options
+from .._options import OnError, OnUnknownField
 
 # Keys that are used as data never stop being new.
 MOST_WARNINGS = 1000
 
 
 class Report:
-    def __init__(self, options: Options) -> None:
-        self.options = options
-        self.is_muted = False
+    def __init__(
+        self,
+        on_error: OnError = "skip",
+        on_unknown_field: OnUnknownField = "ignore",
+        is_muted: bool = False,
+    ) -> None:
+        self.on_error, self.on_unknown_field, self.is_muted = on_error, on_unknown_field, is_muted
+        self.damage: list[WebDatasetError] = []
+        """Of the shards whose rest was skipped."""
         self._warned: set[str] = set()
-        self._bad_samples = self._bad_shards = self._left_out = 0
+        self._bad_samples = self._left_out = 0
         self._example = ""
 
     def bad_sample(self, error: WebDatasetError) -> None:
-        if self.options.on_error == "raise":
+        if self.on_error == "raise":
             raise error
         self._bad_samples += 1
         self._log("Skipped a sample (%d so far): %s", self._bad_samples, error.finding)
 
     def bad_shard(self, error: WebDatasetError, whole_samples: int) -> None:
-        if self.options.on_error == "raise":
+        if self.on_error == "raise":
             raise error
-        self._bad_shards += 1
+        self.damage.append(error)
         message = "Skipped the rest of a shard after %d whole samples: %s"
         self._log(message, whole_samples, error.finding)
 
     def unknown_field(self, name: str, error: SchemaError) -> None:
         has_room = len(self._warned) < MOST_WARNINGS
-        if self.options.on_unknown_field == "warn" and has_room and name not in self._warned:
+        if self.on_unknown_field == "warn" and has_room and name not in self._warned:
             self._warned.add(name)
             is_last = len(self._warned) == MOST_WARNINGS
             self._warn(f"{error} No more are listed." if is_last else str(error))
@@ -56,9 +62,9 @@ class Report:
                 f"{self._example}. A member needs a suffix, and a name that starts with neither "
                 "'.' nor '__'; see also the key_rule option."
             )
-        if self._bad_samples or self._bad_shards:
+        if self._bad_samples or self.damage:
             message = "In all, skipped %d samples and the unreadable rest of %d shards"
-            self._log(message, self._bad_samples, self._bad_shards)
+            self._log(message, self._bad_samples, len(self.damage))
 
     def _log(self, message: str, *arguments: object) -> None:
         if not self.is_muted:

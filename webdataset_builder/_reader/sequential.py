@@ -1,21 +1,22 @@
 """Reads a shard in one pass, with no index and no seeking."""
 
 from collections.abc import Generator
+from contextlib import closing
 
 import numpy as np
 
 from .._columns.chunk import Chunk
 from .._columns.selection import Selection
 from .._errors import DamagedShardError, damaged
-from .._storage.source import Source
-from .._storage.tar_stream import TarBuffer, TarStream
-from .._tar.buffers import Ints
+from .._index.shard import Position
+from .._storage.tar_stream import TarBuffer
+from .._tar.buffers import Ints, runs_of
 from .._tar.links import is_link
 from .._tar.members import NO_MEMBERS, Members
-from .._tar.samples import Samples, group_by, most_fields
+from .._tar.samples import Samples, group
 from .._tar.scanner import Scanner
-from .part import Grid, Part, position_of, runs_of
-from .report import Report
+from .lookahead import Lookahead
+from .part import OpenShard, Part, position_of
 
 # How far to read past the end of a part, in the hope of seeing the next sample begin.
 SLACK = 1 << 16
@@ -54,71 +55,63 @@ class RecentKeys:
 
 
 def sequential_parts(
-    source: Source, stream: TarStream, first: int, selection: Selection, grid: Grid, report: Report
+    opened: OpenShard, selection: Selection, start: Position, lookahead: Lookahead
 ) -> Generator[Part, None, None]:
-    """`first` numbers the sample at the stream's position. Damage is raised after whole samples."""
-    options = selection.options
-    most_members = 2 * most_fields(options)
-    buffer, scanner, recent = TarBuffer(stream), Scanner(stream.position), RecentKeys()
-    members = NO_MEMBERS
-    at: Ints = np.empty(0, np.int64)
-    while True:
-        opening = int(members.offset[0]) if len(members) else scanner.position
-        slack = max(SLACK, len(buffer.data) // 8, scanner.needed)
-        buffer.fill(max(grid.end(opening), scanner.position) + slack)
-        fresh = scanner.feed(buffer.rest(scanner.position))
-        if buffer.has_ended:
-            buffer.finish(scanner)
-        report.odd_gaps(source.url, scanner.odd_gaps)
-        scanner.odd_gaps.clear()
+    """From the offset of `start`, or else the shard's first byte. Damage follows whole samples."""
+    source, grid, report, offset = opened.source, opened.grid, opened.report, start.offset or 0
+    first, most_members = (start.sample or 0) if offset else 0, 2 * opened.naming.most_fields
+    with closing(lookahead.stream(opened, offset)) as stream:
+        buffer, scanner, recent = TarBuffer(stream), Scanner(offset), RecentKeys()
+        members = NO_MEMBERS
+        at: Ints = np.empty(0, np.int64)
+        while not (scanner.damage or buffer.has_ended):
+            opening = int(members.offset[0]) if len(members) else scanner.position
+            slack = max(SLACK, len(buffer.data) // 8, scanner.needed)
+            buffer.fill(max(grid.end(opening), scanner.position) + slack)
+            fresh = scanner.feed(buffer.rest(scanner.position))
+            if buffer.has_ended:
+                buffer.finish(scanner)
+            report.odd_gaps(source.url, scanner.odd_gaps)
+            scanner.odd_gaps.clear()
 
-        seen = Members.join([members, fresh])
-        at = np.append(at, fresh.offset - buffer.base)
-        samples, left_out = group_by(seen, options)
-        members, at = samples.members, at[seen.offset.searchsorted(samples.members.offset)]
-        needed = selection.needs_bytes(samples)
-        if is_link(members)[needed].any():
-            raise NeedsRandomAccess
-        report.left_out(source.url, left_out)
-        if len(samples) and len(members) - samples.bounds[-2] > most_members:
-            cause = f"one sample has more than {most_members} members"
-            scanner.damage = samples.blame(damaged(cause), len(members) - 1)
+            seen = Members.join([members, fresh])
+            at = np.append(at, fresh.offset - buffer.base)
+            samples, left_out = group(seen, opened.naming)
+            members, at = samples.members, at[seen.offset.searchsorted(samples.members.offset)]
+            needed = selection.needs_bytes(samples)
+            if is_link(members)[needed].any():
+                raise NeedsRandomAccess
+            report.left_out(source.url, left_out)
+            if len(samples) and len(members) - samples.bounds[-2] > most_members:
+                cause = f"one sample has more than {most_members} members"
+                scanner.damage = samples.blame(damaged(cause), len(members) - 1)
 
-        numbers = grid.numbers(members.offset[samples.bounds[:-1]])
-        if scanner.damage:
-            whole = max(0, len(samples) - 1)
-        elif buffer.has_ended or not len(samples):
-            whole = len(samples)
-        else:
-            whole = int(numbers.searchsorted(numbers[-1]))
-        if whole:
-            recent.check(samples[:whole])
-        parts = []
-        for start, stop in runs_of(numbers[:whole]):
-            run = samples[start:stop]
-            is_kept = selection.kept(run)
-            places = at[slice(*samples.bounds[[start, stop]])][is_kept[run.owner]]
-            run, following = run.where(is_kept), None
-            if stop < len(samples):
-                following = position_of(samples, stop, first + len(run))
-                if selection.required:  # The next sample in the tar may be left out.
-                    following = following._replace(key=None)
-            if len(run):
-                chunk = Chunk(run, buffer.data, places, run.members.size)
-                parts.append(Part(source, chunk, first, following, not stream.is_compressed))
-            first += len(run)
+            numbers = grid.numbers(members.offset[samples.bounds[:-1]])
+            if scanner.damage:
+                whole = max(0, len(samples) - 1)
+            elif buffer.has_ended or not len(samples):
+                whole = len(samples)
+            else:
+                whole = int(numbers.searchsorted(numbers[-1]))
+            if whole:
+                recent.check(samples[:whole])
+            parts = []
+            for run in runs_of(numbers[:whole]):
+                chunk, after = Chunk(samples, buffer.data, at, members.size)[run], None
+                if run.stop < len(samples):
+                    after = position_of(samples, run.stop, first + run.stop)
+                parts.append(opened.part(chunk, first + run.start, after, not stream.is_compressed))
+            first += whole
 
-        rest = slice(int(samples.bounds[whole]), None)
-        members, at, needed = members[rest], at[rest], needed[rest]
-        wanted = int(members.size[needed].sum())
-        is_over = scanner.damage or buffer.has_ended
-        if not is_over and (whole or scanner.position - buffer.base > 2 * (wanted + grid.size)):
-            at = _shrink(buffer, members, at, np.flatnonzero(needed), scanner.position)
-        yield from parts
-        if scanner.damage:
-            raise scanner.damage
-        if buffer.has_ended:
-            return
+            rest = slice(int(samples.bounds[whole]), None)
+            members, at, needed = members[rest], at[rest], needed[rest]
+            wanted = int(members.size[needed].sum())
+            is_over = scanner.damage or buffer.has_ended
+            if not is_over and (whole or scanner.position - buffer.base > 2 * (wanted + grid.size)):
+                at = _shrink(buffer, members, at, np.flatnonzero(needed), scanner.position)
+            yield from parts
+    if scanner.damage:
+        raise scanner.damage
 
 
 def _shrink(buffer: TarBuffer, members: Members, at: Ints, needed: Ints, position: int) -> Ints:

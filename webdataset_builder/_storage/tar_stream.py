@@ -12,6 +12,7 @@ from .._tar.header import checked_size
 from .._tar.keys import split_name
 from .._tar.members import BLOCK
 from .._tar.scanner import Scanner
+from .._threads import check_stop
 from .compression import compression_of, decompress
 from .source import Pieces, Source
 from .zip import zip_as_tar
@@ -45,6 +46,7 @@ class TarStream:
             self._pieces = self._raw()
         try:
             for piece in self._pieces:
+                check_stop()
                 self.position += len(piece)
                 if piece and self.position > not_before:
                     return piece[not_before - self.position :]

@@ -6,10 +6,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from .. import _sizes
-from .._columns.types import Schema
-from .._errors import WebDatasetError, logger, naming, public_url
-from .._index.copies import plain_copy
-from .._index.scan import is_compressed
+from .._errors import naming
+from .._index.scan import is_compressed, try_scan_copy
 from .._index.shard import Position, Shard
 from .._order.epoch import FEWEST_WHOLE_SHARDS, Span
 from .._reader.batch import Batch
@@ -26,7 +24,6 @@ from .state.checkpoint import Checkpoint
 class Epoch:
     reader: Reader
     shards: Sequence[Shard]
-    schema: Schema
     share: Share
 
     def batches(
@@ -42,8 +39,7 @@ class Epoch:
             epoch = replace(self, shards=self._with_copies(stack))
             while self.share.spans and (start.lap == 0 or rows < due):
                 share = everything() if everything and start.lap > 1 else self.share
-                report = Report(self.reader.options)
-                report.is_muted = start.lap > 0
+                report = self.reader.report(is_muted=start.lap > 0)
                 with closing(report), closing(epoch._lap(share, start, report)) as batches:
                     for table, numbers, after in batches:
                         count = min(len(table), due - rows) if start.lap else len(table)
@@ -72,7 +68,7 @@ class Epoch:
         def open_lane(
             spans: Sequence[Span], at: Position
         ) -> Generator[Batch[Position], None, None]:
-            return reader.batches(self.shards, spans, self.schema, report, at)
+            return reader.batches(self.shards, spans, report, at)
 
         batches = shuffled_batches(share.windows, start, open_lane, _sizes.STEP)
         # Leaving a loop waits for the thread, which must therefore never wait for the network.
@@ -85,7 +81,7 @@ class Epoch:
         def checkpoint(after: Callable[[int], Position], rows: int) -> Checkpoint:
             return start._replace(positions=[after(rows)])
 
-        batches = self.reader.batches(self.shards, spans, self.schema, report, *start.positions)
+        batches = self.reader.batches(self.shards, spans, report, *start.positions)
         with closing(batches):
             for table, numbers, after in batches:
                 yield Batch(table, numbers, partial(checkpoint, after))
@@ -96,21 +92,16 @@ class Epoch:
         Otherwise each span, here or in another worker, would decompress all that lies before it.
         """
         reader, shards = self.reader, list(self.shards)
-        are_cut_up = reader.options.shuffle and len(shards) < FEWEST_WHOLE_SHARDS
+        are_cut_up = reader.plan.order.shuffle and len(shards) < FEWEST_WHOLE_SHARDS
         for number in sorted({span.shard for span in self.share.spans if span.start}):
             shard = shards[number]
             if not (are_cut_up or (shard.count or 0) > 2 * self.share.size > 0):
                 continue
             source = CurrentSources(reader.storage).source(shard.url)
-            try:
-                with naming(shard.url):
-                    index = reader.indexes.get(shard, source)
-                    if index.listing.compressed if index else is_compressed(source):
-                        note = reader.indexes.kept_path(source).with_suffix(".copy")
-                        copy = stack.enter_context(plain_copy(source, reader.options, note))
-                        shards[number] = replace(shard, copy=copy)
-            except WebDatasetError:
-                raise
-            except OSError as error:
-                logger.warning("Cannot keep a copy of %r: %s", public_url(shard.url), error)
+            with naming(shard.url):
+                index = reader.indexes.get(shard, source)
+                if index.listing.compressed if index else is_compressed(source):
+                    name = reader.indexes.kept_path(source)
+                    index = try_scan_copy(stack, source, reader.plan.naming, shared_as=name)
+                    shards[number] = replace(shard, index=index)
         return shards

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._index.shard import Shard, bears_stamp, changed_since_saved
-from .._options import Options
 from .._order.epoch import Division, Order, Span
 from .._order.stretches import Stretches, joined, length, portion, stretch
+from .._plan.plan import Ordering
 from .._storage.storage import Storage
 from .share import Share, order_of
 from .state.checkpoint import Checkpoint, Dealt, checkpoint_in, packed
@@ -43,7 +43,7 @@ class Worker(NamedTuple):
 
 class EarlierRun:
     def __init__(
-        self, workers: Sequence[Worker], epoch: int, shards: Sequence[Shard], options: Options
+        self, workers: Sequence[Worker], epoch: int, shards: Sequence[Shard], options: Ordering
     ) -> None:
         self.epoch = epoch
         self._workers = sorted(workers, key=lambda worker: worker.division.path)

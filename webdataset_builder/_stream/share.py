@@ -5,15 +5,15 @@ from functools import cached_property
 from itertools import accumulate
 
 from .._index.shard import Position
-from .._options import Options
 from .._order.epoch import Division, Order, Span, sample_count, stretches_of
 from .._order.stretches import NOTHING, Stretches, below, cut, joined, length, lengths, stretch
 from .._order.windows import Windows
+from .._plan.plan import Ordering
 from .._tar.buffers import Ints
 from .state.checkpoint import Checkpoint, Dealt, unpacked
 
 
-def order_of(counts: Ints, options: Options, epoch: int) -> Order:
+def order_of(counts: Ints, options: Ordering, epoch: int) -> Order:
     return Order(counts, options.seed if options.shuffle else None, epoch)
 
 
@@ -32,7 +32,7 @@ class Share:
 
     @staticmethod
     def planned(
-        order: Order, epoch: int, division: Division, options: Options, dealt: Dealt | None = None
+        order: Order, epoch: int, division: Division, options: Ordering, dealt: Dealt | None = None
     ) -> "Share":
         total, size = order.total, options.shuffle
         if dealt:
@@ -52,7 +52,7 @@ class Share:
         return Share([*scraps, *spans], total, windows, dropped)
 
     @staticmethod
-    def everything(order: Order, epoch: int, division: Division, options: Options) -> "Share":
+    def everything(order: Order, epoch: int, division: Division, options: Ordering) -> "Share":
         spans = order.spans(stretch(0, order.total))
         return Share(spans, order.total, _windows(spans, [], epoch, division, options))
 
@@ -101,7 +101,7 @@ class Share:
 
 
 def _windows(
-    spans: list[Span], scraps: list[Span], epoch: int, division: Division, options: Options
+    spans: list[Span], scraps: list[Span], epoch: int, division: Division, options: Ordering
 ) -> Windows | None:
     seeds = options.seed, epoch, *(index for index, _ in division.path)
     return Windows(spans, options.shuffle, seeds, scraps) if options.shuffle else None

@@ -9,19 +9,17 @@ from typing import Any
 import numpy as np
 
 from .. import _sizes
-from .._columns.types import Schema
 from .._index.shard import Position, Shard
 from .._order.epoch import FEWEST_WHOLE_SHARDS, Division, Span
 from .._reader.batch import Batch
 from .._reader.counts import counted, split_spans
-from .._reader.reader import Reader
-from .._survey.inference import whole
+from .._reader.reader import Reader, whole_spans
 from .epoch import Epoch
 from .resume import EarlierRun
 from .saved_states import SavedWorker, cuts_text, own_workers
 from .share import Share, order_of
 from .state.checkpoint import STATE_VERSION, Checkpoint, checkpoint_in
-from .state.identity import Identity, division_digest, plain, require_equal
+from .state.identity import Identity, division_digest, require_equal
 
 
 @dataclass(frozen=True)
@@ -30,7 +28,6 @@ class Stream:
 
     reader: Reader
     shards: Sequence[Shard]
-    schema: Schema
     identity: Identity
     division: Division
     listed: Sequence[Span] = ()
@@ -42,11 +39,10 @@ class Stream:
     def of(
         reader: Reader,
         shards: Sequence[Shard],
-        schema: Schema,
         saved: Sequence[Sequence[SavedWorker]] = (),
     ) -> "Stream":
         """`saved` has the workers of each process of an earlier run."""
-        reader, options = reader.requiring(schema), reader.options
+        options = reader.plan.order
         are_counted = options.is_planned or bool(saved)
         shards = counted(reader, shards) if are_counted else shards
         if options.shuffle and len(shards) < FEWEST_WHOLE_SHARDS:
@@ -57,22 +53,22 @@ class Stream:
             workers, epoch = own_workers(saved, identity, len(shards), options.repeat)
             earlier = EarlierRun(workers, epoch, shards, options)
             earlier.check_stamps(reader.storage)
-        division = Division(plain(options.rank), plain(options.world_size), options.remainder)
-        listed = () if options.is_planned else whole(shards)
-        return Stream(reader, shards, schema, identity, division, listed, earlier=earlier)
+        division = Division(options.rank, options.world_size, options.remainder)
+        listed = () if options.is_planned else whole_spans(shards)
+        return Stream(reader, shards, identity, division, listed, earlier=earlier)
 
     # Sizes
 
     @property
     def total(self) -> int | None:
         """The samples of the whole split, if planning has counted them."""
-        is_planned = self.reader.options.is_planned
+        is_planned = self.reader.plan.order.is_planned
         return sum(shard.count or 0 for shard in self.shards) if is_planned else None
 
     @property
     def row_count(self) -> int | None:
         """The rows of this share in this epoch, if that is known."""
-        if (total := self.total) is None or self.reader.options.repeat:
+        if (total := self.total) is None or self.reader.plan.order.repeat:
             return None
         if self.earlier and self.earlier.epoch == self.epoch:
             return self.earlier.size(self.division)
@@ -82,7 +78,7 @@ class Stream:
     @property
     def share_count(self) -> int:
         """Into how many shares it can be divided."""
-        return self.division.share_count if self.reader.options.is_planned else len(self.listed)
+        return self.division.share_count if self.reader.plan.order.is_planned else len(self.listed)
 
     @property
     def refills(self) -> bool:
@@ -127,7 +123,7 @@ class Stream:
     def checkpoint(self, state: Mapping[str, Any]) -> Checkpoint:
         """The inverse of `state`. Raises if the state is not this stream's."""
         checkpoint, layout = checkpoint_in(state), dict(self._layout)
-        if state["version"] == 1 and not self.reader.options.shuffle:
+        if state["version"] == 1 and not self.reader.plan.order.shuffle:
             del layout["epoch"]  # Version 1 left it at 0.
         (self._counted if checkpoint.dealt else self).identity.check(state)
         require_equal(state, layout)
@@ -136,7 +132,7 @@ class Stream:
     @cached_property
     def _layout(self) -> dict[str, Any]:
         rank, world_size, remainder, cuts = self.division
-        options = self.reader.options
+        options = self.reader.plan.order
         return {
             "rank": rank,
             "world_size": world_size,
@@ -160,15 +156,15 @@ class Stream:
     def _epochs(self, start: Checkpoint) -> Generator[Batch[Checkpoint], None, None]:
         while True:
             rows = yield from self._epoch(start)
-            if not self.reader.options.repeat or not (rows or start.repeats in start.dealt):
+            if not self.reader.plan.order.repeat or not (rows or start.repeats in start.dealt):
                 return
             later = {repeats: s for repeats, s in start.dealt.items() if repeats > start.repeats}
             start = Checkpoint(start.repeats + 1, later)
 
     def _epoch(self, start: Checkpoint) -> Generator[Batch[Checkpoint], None, int]:
-        options, dealt = self.reader.options, start.dealt.get(start.repeats)
+        options, dealt = self.reader.plan.order, start.dealt.get(start.repeats)
         if not (options.is_planned or dealt):
-            epoch = Epoch(self.reader, self.shards, self.schema, Share(self.listed))
+            epoch = Epoch(self.reader, self.shards, Share(self.listed))
             return epoch.batches(start, None)
         shards, number = list(self._counted.shards), self.epoch + start.repeats
         for shard, *position in dealt.landmarks if dealt else ():
@@ -177,13 +173,13 @@ class Stream:
         order = order_of(np.array([shard.count for shard in shards], np.int64), options, number)
         share = Share.planned(order, number, self.division, options, dealt)
         everything = partial(Share.everything, order, number, self.division, options)
-        epoch = Epoch(self.reader, shards, self.schema, share)
+        epoch = Epoch(self.reader, shards, share)
         return epoch.batches(start, everything if self.refills else None)
 
     @cached_property
     def _counted(self) -> "Stream":
         """A stream that is not planned needs the counts too, once it loads a dealt share."""
-        if self.reader.options.is_planned or self.earlier:
+        if self.reader.plan.order.is_planned or self.earlier:
             return self
         shards = counted(self.reader, self.shards)
         return replace(self, shards=shards, identity=Identity(self.reader, shards, True))

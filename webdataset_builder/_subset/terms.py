@@ -100,7 +100,7 @@ class IsIn:
         self._argument, self._has_null = argument, values.null_count > 0
         self._values = values.drop_null()
         spelled = as_bytes(self._values)
-        self._lookup = None if spelled is None else Lookup(spelled)
+        self._lookup = None if spelled is None else Lookup(pa.chunked_array([spelled]))
 
     def evaluate(self, columns: Mapping[str, pa.Array]) -> Any:
         tested = self._argument.evaluate(columns)
@@ -111,7 +111,7 @@ class IsIn:
         if _is_null(tested) or not len(self._values):
             found = pa.array(np.zeros(len(tested), bool))
         elif self._lookup and spelled is not None and is_alike:
-            found = pa.array(self._lookup.rows_of(spelled) >= 0)
+            found = pa.array(self._lookup.rows_of(spelled.cast(pa.large_binary())) >= 0)
         elif (spelled := as_bytes(tested)) is not None and self._lookup:
             # Arrow would turn one into the other, and find no 12 among keys such as "000012".
             raise pa.ArrowTypeError(f"{tested.type} is looked for among {self._values.type}")

@@ -6,9 +6,9 @@ import warnings
 from collections import defaultdict
 from typing import NamedTuple
 
-from .._columns.selection import Selection
 from .._errors import SchemaError
 from .._options import CHOICES, KeyRule
+from .._plan.plan import Plan
 from .._reader.part import Part
 from .._tar.keys import split_name
 from .._tar.members import names_text
@@ -37,9 +37,9 @@ _Grouping = list[set[_Slot]]
 
 
 class GroupingCheck:
-    def __init__(self, selection: Selection, url: str = "") -> None:
+    def __init__(self, plan: Plan, url: str = "") -> None:
         """Messages name the shard `url`, or else the first that is read."""
-        self._selection = selection
+        self._selection, self._rule = plan.selection, plan.naming.key_rule
         self._samples: list[Samples] = []
         self._count = 0
         self._url = url
@@ -56,12 +56,12 @@ class GroupingCheck:
 
     def check(self) -> None:
         """Raises if the rule tears samples apart, and warns if it seems to cut keys short."""
-        rule = self._selection.options.key_rule
+        rule = self._rule
         if all(len(samples.members) == len(samples) for samples in self._samples):
             self._check_pairs()
         dotted = [field for field in self.fields if "." in field]
         # Whoever selects such a field by name knows that its dot is no part of the key.
-        is_meant = self._selection.alternatives and any(map(self._selection.columns_of, dotted))
+        is_meant = self._selection.feeds and any(map(self._selection.columns_of, dotted))
         if rule == "first_dot" and dotted and not is_meant:
             self._check_dots()
 
@@ -70,7 +70,7 @@ class GroupingCheck:
         selected = set(filter(self._selection.columns_of, self.fields))
         if len(set(map(self._kind, selected))) < 2:
             return
-        own = self._selection.options.key_rule
+        own = self._rule
         names = [name for name in self._names() if (split_name(name, own) or "  ")[1] in selected]
         for rule in CHOICES["key_rule"]:
             grouping = self._grouped(names, rule)
@@ -126,7 +126,7 @@ class GroupingCheck:
         return list(by_key.values())
 
     def _kind(self, field: str) -> object:
-        codec = self._selection.codec(field)
+        codec = self._selection.codecs.of(field)
         return codec.decode, codec.type
 
 

@@ -1,15 +1,16 @@
 """The table of samples: members, in order of sample, with their keys and fields."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from .._errors import SchemaError, WebDatasetError
-from .._options import KeyRule, Options
+from .._options import KeyRule
 from .buffers import Ints, Mask, gather, ranges_of
 from .keys import KEY, URL, is_clutter, split_names
 from .members import DIRECTORY, SPECIAL, Members, name_text, names_text
@@ -19,6 +20,14 @@ E = TypeVar("E", bound=WebDatasetError)
 MAX_FIELDS = 4096
 # Where a pattern gathers members into one column, a field does not cost a column.
 MAX_GATHERED_FIELDS = 1 << 20
+
+
+class Naming(NamedTuple):
+    """How the names of members are read as keys and fields."""
+
+    key_rule: KeyRule = "first_dot"
+    case_sensitive: bool = True
+    most_fields: int = MAX_FIELDS
 
 
 @dataclass(frozen=True)
@@ -45,6 +54,10 @@ class Samples:
     def owner(self) -> Ints:
         """The sample of each member."""
         return np.repeat(np.arange(len(self)), np.diff(self.bounds))
+
+    def of_fields(self, test: Callable[[str], bool]) -> Mask:
+        """The members whose field passes a test."""
+        return np.array(list(map(test, self.fields)), bool)[self.field]
 
     def where(self, kept: Mask) -> "Samples":
         if kept.all():
@@ -76,27 +89,17 @@ class Samples:
         return np.bitwise_or.reduceat(per_member, self.bounds[:-1]).tolist() if len(self) else []
 
 
-def most_fields(options: Options) -> int:
-    return MAX_GATHERED_FIELDS if options.gathers else MAX_FIELDS
-
-
-def group_by(members: Members, options: Options) -> tuple[Samples, list[str]]:
-    return group(members, options.key_rule, options.case_sensitive, most_fields(options))
-
-
-def group(
-    members: Members, rule: KeyRule, case_sensitive: bool, field_limit: int = MAX_FIELDS
-) -> tuple[Samples, list[str]]:
+def group(members: Members, naming: Naming) -> tuple[Samples, list[str]]:
     """Neighbours with one key as a sample, and the names of the members that belong to none."""
-    key_size, valid = split_names(members.names, rule)
+    key_size, valid = split_names(members.names, naming.key_rule)
     valid &= (members.kind != DIRECTORY) & (members.kind != SPECIAL)
     data, start, end = ranges_of(members.names)
     field_start = np.where(valid, start + key_size + 1, end)
     encoded = gather(data, field_start, end - field_start).dictionary_encode()
     spellings = names_text(encoded.dictionary).to_pylist()
-    spellings = spellings if case_sensitive else [field.lower() for field in spellings]
+    spellings = spellings if naming.case_sensitive else [field.lower() for field in spellings]
     fields = [field for field in dict.fromkeys(spellings) if field not in ("", KEY, URL)]
-    check_field_count(len(fields), field_limit)
+    check_field_count(len(fields), naming.most_fields)
     codes = {field: code for code, field in enumerate(fields)}
     field = np.array([codes.get(name, -1) for name in spellings], np.int32)
     field = field[encoded.indices.to_numpy()]

@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from .._columns.codecs import Codecs
 from .._columns.encode import MISFITS, encode
 from .._columns.encodings import (
     AS_CBOR,
@@ -26,7 +27,6 @@ from .._columns.encodings import (
     leaves,
     with_leaves,
 )
-from .._columns.selection import Selection
 from .._columns.types import (
     BOOL,
     BYTES,
@@ -48,20 +48,20 @@ from .._columns.types import (
 )
 from .._errors import SampleError, SchemaError
 from .._media.files import is_misnamed
-from .._options import LARGEST_MEMBER, Options
+from .._options import LARGEST_MEMBER
 from .._storage.compression import compression_of, decompress
 from .._tar.buffers import Mask
 
 BYTE_ORDER_MARK = "\ufeff"
 
 # What a name means is decided by the reader, under its default options.
-_READER = Selection(Options())
-_BY_CODEC = {_READER.codec(encoding.suffix): encoding for encoding in ENCODINGS}
+_READER = Codecs()
+_BY_CODEC = {_READER.of(encoding.suffix): encoding for encoding in ENCODINGS}
 
 
 def media_kind(name: str) -> str | None:
     """The kind of media that a name's suffix stands for."""
-    type_ = _READER.codec(name).type
+    type_ = _READER.of(name).type
     return type_.kind if isinstance(type_, Media) and not _READER.is_compressed(name) else None
 
 
@@ -69,13 +69,13 @@ class Column:
     def __init__(self, name: str) -> None:
         self.name, self.media_kind = name, media_kind(name)
         is_plain = not (_READER.is_compressed(name) or name.endswith("."))
-        self._named = _BY_CODEC.get(_READER.codec(name)) if is_plain else None
+        self._named = _BY_CODEC.get(_READER.of(name)) if is_plain else None
         """The encoding that the name stands for."""
         self.type: Type = NULL
         """The type of the values so far. NaNs do not count until `settle`."""
         self.has_nan = False
         """Whether a value is NaN. After `settle`, whether the NaNs are written."""
-        self.has_own_format = not _READER.codec(name).is_opaque or _READER.is_compressed(name)
+        self.has_own_format = not _READER.of(name).is_opaque or _READER.is_compressed(name)
         """Whether the reader decodes members of this name, as it does `txt` or `json.gz`."""
         self._content: Type | None = None
         """What the values decode to, as long as all are bytes in the format of the name."""
@@ -158,7 +158,7 @@ class Column:
         # Where MessagePack mixes types, the reader stores JSON, which cannot hold bytes.
         may_misfit = self.encoding in (AS_MSGPACK, AS_CBOR) and JSON in leaves(self.type)
         if encoding is not self.encoding or may_misfit:
-            decode = _READER.codec(encoding.suffix).decode
+            decode = _READER.of(encoding.suffix).decode
             values = [data if data is None else decode(data) for data in members.to_pylist()]
             members = self._encoded(values, keys.cast(pa.string()).to_pylist(), may_misfit)
         if not (self.has_nan and nans.any()):
@@ -167,7 +167,7 @@ class Column:
 
     def _decoded_type(self, values: list[bytes | None]) -> "Type | None":
         """`_content`, widened by these bytes. None if one is not in the format of the name."""
-        codec = _READER.codec(self.name)
+        codec = _READER.of(self.name)
         files = [value for value in values if value is not None]
         # Compressed files are inflated one at a time, since each may fill the memory.
         is_compressed = _READER.is_compressed(self.name)

@@ -77,7 +77,7 @@ class ShardsIterable(internals.Node):
 
     def pages(self, state: State) -> Pages:
         schema = self._features.arrow_schema
-        options = self.stream.reader.options
+        options = self.stream.reader.plan.order
         with closing(self.stream.batches(self.stream.checkpoint(state))) as batches:
             # At exit, Python would close an unfinished pass only after emptying our modules.
             weakref.finalize(batches, _close, weakref.ref(batches))

@@ -34,6 +34,7 @@ from ..._columns.types import (
     join_schemas,
 )
 from ..._errors import SchemaError
+from ..._plan.plan import Plan
 from ..._tar.keys import KEY, URL
 from .. import internals
 from .base import LISTS, Json, Value
@@ -59,28 +60,28 @@ def declared_schema(features: datasets.Features) -> Schema:
 def with_array_marks(features: datasets.Features, selection: Selection) -> datasets.Features:
     """Marks the declared lists that hold arrays, so that a stream hands them out as such."""
     marked = copy.deepcopy(features)
-    for name in selection.alternatives or ():
-        depth = selection.codec(selection.fields_of(name)[0]).arrays_from
+    for name in selection.feeds or ():
+        depth = selection.codecs.of(selection.feed(name).fields[0]).arrays_from
         if depth is not None:
-            _mark_arrays(marked[name], depth + (name in selection.patterns))
+            _mark_arrays(marked[name], depth + bool(selection.feed(name).pattern))
     return marked
 
 
-def seeded(schema: Schema, card: datasets.Features | None, selection: Selection) -> Schema:
+def seeded(card: datasets.Features | None, schema: Schema, plan: Plan) -> Schema:
     """The inferred schema, widened by what a card knows. A card cannot narrow or retype it."""
     seeds: Schema = {}
-    options = selection.options
+    selection, codecs = plan.selection, plan.selection.codecs
     for name, feature in (card or {}).items():
-        is_selected = selection.alternatives is None or name in selection.alternatives
-        if name in (KEY, URL) or not is_selected or selection.is_derived(name):
+        (field, *_), lifts, pattern = selection.feed(name)
+        is_selected = selection.feeds is None or name in selection.feeds
+        if name in (KEY, URL) or not is_selected or lifts or pattern:
             continue
-        if name not in schema and (options.key_rule, options.case_sensitive) != ("first_dot", True):
+        if name not in schema and plan.naming[:2] != ("first_dot", True):
             continue  # The card may name its fields by other rules.
-        field = selection.fields_of(name)[0]
-        codec, on_card = selection.codec(field), _declared(feature)
-        if selection.chosen_codec(field):
+        codec, on_card = codecs.of(field), _declared(feature)
+        if codecs.chosen(field):
             seeds[name] = codec.type
-        elif selection.may_stay_bytes(field) and on_card == Declared(pa.binary()):
+        elif codecs.may_stay_bytes(field) and on_card == Declared(pa.binary()):
             seeds[name] = Undecoded()
         elif codec.type == BYTES and isinstance(on_card, Media):
             is_media = field.lower().rpartition(".")[2] not in NOT_MEDIA_SUFFIXES
@@ -96,7 +97,7 @@ def seeded(schema: Schema, card: datasets.Features | None, selection: Selection)
             if seeds[name] == STRING and codec.decode_column is label_column:
                 seeds[name] = LABEL
     joined = join_schemas(seeds, schema)
-    return joined if selection.alternatives is None else {name: joined[name] for name in schema}
+    return joined if selection.feeds is None else {name: joined[name] for name in schema}
 
 
 def without_empty_objects(schema: Schema) -> Schema:

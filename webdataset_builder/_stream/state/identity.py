@@ -1,7 +1,5 @@
 """What a state says about the data it was saved with, and the check that it is still the same."""
 
-import hashlib
-import json
 import re
 import zlib
 from collections.abc import Mapping, Sequence
@@ -13,14 +11,15 @@ from urllib.parse import unquote
 import numpy as np
 
 from ..._errors import ShardError, public_url
-from ..._files.sides import SideFile
 from ..._index.shard import Shard
 from ..._order.epoch import ORDER_VERSION, Span
+from ..._plan.draft import digest
 from ..._reader.reader import Reader
+from ..._subset.side_files import InFiles
+from ..._subset.sides import Sides
 
 START_ANEW = "Load the dataset as it was loaded then, or start the epoch anew"
 
-_OPTIONS = ("shuffle", "seed", "key_rule", "case_sensitive", "missing")
 _GROUPS, _PRIME = 16, 2**31 - 1
 
 
@@ -28,17 +27,14 @@ class Identity:
     """Shards are known by name, size and count, so that they may move to another folder or host."""
 
     def __init__(self, reader: Reader, shards: Sequence[Shard], are_counted: bool) -> None:
-        options = reader.options
-        columns = options.columns or ()
-        selected = columns.items() if isinstance(columns, Mapping) else columns
+        plan = reader.plan
         self._settings = {
             "order_version": ORDER_VERSION,
-            **{name: plain(getattr(options, name)) for name in _OPTIONS},
-            "columns": _digest([sorted(selected), sorted(reader.selection.required)]),
+            "shuffle": plan.order.shuffle,
+            "seed": plan.order.seed,
+            **plan.settings,
         }
-        if options.filters:
-            self._settings["filters"] = options.filters.digest[:16]
-        if options.join:
+        if plan.joins:
             self._settings["join"] = _join_digest(reader, shards)
         self._urls = [shard.url for shard in shards]
         self._facts: dict[str, list[Any]] = {
@@ -92,12 +88,12 @@ class Identity:
             return re.sub(r"@[^/]+", "", url, count=1) if url[:5] == "hf://" else public_url(url)
 
         names = list(map(name, self._urls, self._facts["size"]))
-        return [_digest(names), _digest(names + self._facts["count"])]
+        return [digest(names), digest(names + self._facts["count"])]
 
 
 def division_digest(listed: Sequence[Span], cuts: Sequence[tuple[int, int]]) -> str:
     """A planned stream is told by its `cuts`, and any other by its `listed` spans."""
-    return _digest([[span[:3] for span in listed], cuts])
+    return digest([[span[:3] for span in listed], cuts])
 
 
 def require_equal(state: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
@@ -122,10 +118,6 @@ _REMEDIES = dict.fromkeys(
 )
 
 
-def plain(value: Any) -> Any:
-    return value.item() if isinstance(value, np.generic) else value
-
-
 def file_name(url: str) -> str:
     """The file's own name, without a signature."""
     path = url.partition("::")[0]
@@ -136,9 +128,13 @@ def file_name(url: str) -> str:
 
 def _join_digest(reader: Reader, shards: Sequence[Shard]) -> str:
     """Side files are known by their names, and by the content of the first, so they may move."""
-    files = [shard.side for shard in shards if isinstance(shard.side, SideFile)]
-    names = [file_name(file.url) for file in files if not file.is_shared]
-    return _digest([names, [reader.side_digest(shard) for shard in shards[:1]]])
+    joins = reader.plan.joins
+    sides = [data for shard in shards for data in shard.sides if isinstance(data, InFiles)]
+    names = [file_name(data.own) for data in sides if data.own]
+    for files in dict.fromkeys(data.files for data in sides if not data.own):
+        names += map(file_name, files.urls[1:])
+    firsts = [side for shard in shards[:1] for side in Sides(joins, shard.sides).firsts]
+    return digest([names, [side.digest(j.read) for side, j in zip(firsts, joins, strict=False)]])
 
 
 def _sums(values: Sequence[object], count: int) -> list[str]:
@@ -169,7 +165,3 @@ def _suspects(values: Sequence[object], saved: list[str], count: int) -> tuple[i
 def _groups(count: int) -> list[range]:
     bounds = sorted({count * number // _GROUPS for number in range(_GROUPS + 1)})
     return [range(first, last) for first, last in pairwise(bounds)]
-
-
-def _digest(values: list[Any]) -> str:
-    return hashlib.sha256(json.dumps(values, default=int).encode()).hexdigest()[:16]

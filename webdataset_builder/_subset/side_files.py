@@ -1,0 +1,260 @@
+"""The files of a join, and which of them is a shard's own.
+
+A join is by key, whatever the files. A shard's own file is only the first place to look, which
+spares reading the others as long as it has a row for every sample.
+"""
+
+import hashlib
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from itertools import chain, islice
+from typing import Any, NamedTuple, Protocol, Self
+from weakref import WeakValueDictionary
+
+import numpy as np
+import pyarrow as pa
+
+from .._columns.lookup import Lookup
+from .._columns.side import Side
+from .._columns.types import Schema
+from .._errors import naming, public_url
+from .._files.pairing import base_name, patterns_of
+from .._files.patterns import find_files
+from .._options import Join, is_files, is_path
+from .._progress import progress
+from .._storage.hub_blobs import HubBlobs
+from .._storage.storage import Storage, threads_for
+from .._tar.buffers import Ints
+from .._tar.keys import KEY
+from .._threads import ordered_map
+from .matching import NearMisses
+from .side_formats import read_side, stated_columns
+
+_SUFFIX = re.compile(
+    r"\.(parquet|pq|tgz|zip|(tar|jsonl|json|ndjson|[ct]sv)(\.(gz|bz2|xz|lz4|zstd?))?)$",
+    re.IGNORECASE,
+)
+# In a folder, the first of these that matches anything is taken.
+_IN_FOLDER = ("*.parquet", "*.jsonl*", "*.tar", "*.tar.gz", "*.csv*", "*.tsv*", "*.json")
+
+Wanted = frozenset[str] | None
+"""Columns of a side file. None stands for all."""
+
+
+def joins_in(option: Any, join_on: str | None) -> list[Join]:
+    """The `join` option as a list, with a `Side` in place of each table."""
+    if isinstance(option, Mapping):
+        by_split = {split: joins_in(each, join_on) for split, each in option.items()}
+        first, *others = by_split.values()
+        if any(list(map(_manner, joins)) != list(map(_manner, first)) for joins in others):
+            raise ValueError("join must join every split in the same way: only sources may differ")
+        sources = ({s: joins[n].source for s, joins in by_split.items()} for n in range(len(first)))
+        return [replace(join, source=each) for join, each in zip(first, sources, strict=True)]
+    is_list = isinstance(option, list | tuple) and not is_files(option)
+    listed = [] if option is None else option if is_list else [option]
+    joins = [each if isinstance(each, Join) else Join(each) for each in listed]
+    return [
+        replace(j, source=_prepared(j.source, j.on or join_on), on=j.on or join_on) for j in joins
+    ]
+
+
+def _manner(join: Join) -> object:
+    return join.on, join.key, join.columns, join.replace
+
+
+def _prepared(source: Any, on: str | None) -> Any:
+    if isinstance(source, Mapping):
+        return {split: _prepared(each, on) for split, each in source.items()}
+    if isinstance(source, Side) or is_files(source):
+        return source
+    if hasattr(source, "with_format"):
+        # Only slicing a `Dataset` applies its `select` and `shuffle`.
+        table = source.with_format("arrow")[:]
+        return Side(table.replace_schema_metadata(source.features.arrow_schema.metadata), on)
+    return Side(pa.table(source), on)
+
+
+class Tars(Protocol):
+    """Reading a tar takes the reader, which this layer is below."""
+
+    def table(self, url: str) -> tuple[pa.Table, Schema]: ...
+
+    def first_keys(self, url: str) -> set[bytes]: ...
+
+
+class Directory(NamedTuple):
+    """The keys of all files of a join, laid end to end."""
+
+    lookup: Lookup
+    starts: Ints
+    """The first row of each file."""
+    repeated: Lookup
+    near_misses: NearMisses
+
+
+class SideFiles:
+    """A shard's own file stays in memory while the shard is read. Any other stays for good."""
+
+    def __init__(
+        self, urls: list[str], on: str | None, storage: Storage, tars: Tars, paired: list[str]
+    ) -> None:
+        """`paired` are the first shards, if shards have files of their own."""
+        self.urls, self._on, self._storage, self._tars, self._paired = (
+            urls,
+            on,
+            storage,
+            tars,
+            paired,
+        )
+        self._in_use: WeakValueDictionary[tuple[str, Wanted], Side] = WeakValueDictionary()
+        self._held: dict[str | None, Side] = {}
+        self.has_strays = False
+        """Whether a sample's row has been found in another file than its shard's own."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SideFiles, (self.urls, self._on, self._storage, self._tars, self._paired)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def side(self, url: str, columns: Wanted, is_own: bool) -> Side:
+        side = self._in_use.get((url, None)) or self._in_use.get((url, columns))
+        if side is None:
+            with naming(url):
+                side = read_side(self._storage.source(url), self._on, columns, self._tars.table)
+            self._in_use[url, None if side.schema.keys() >= {*side.names} else columns] = side
+        # The latest own file is held too, since the first pass follows inference on one shard.
+        self._held[None if is_own else url] = side
+        return side
+
+    def columns(self, url: str, is_own: bool) -> list[str]:
+        with naming(url):
+            stated = stated_columns(self._storage.source(url), self._on)
+        return self.side(url, None, is_own).names if stated is None else stated
+
+    @cached_property
+    def directory(self) -> Directory:
+        def keys_of(url: str) -> tuple[pa.ChunkedArray, bool]:
+            side = self.side(url, frozenset(), is_own=bool(self._paired))
+            if not (self._paired or len(side.table)):
+                raise side.emptiness()
+            return side.keys.cast(pa.large_binary()), side.has_numbers_as_keys
+
+        reading = ordered_map(keys_of, self.urls, threads_for(self.urls[0], 1))
+        keys, are_numbers = zip(*progress(reading, len(self.urls), "Joining", delay=1), strict=True)
+        chunks = [chunk for of_file in keys for chunk in of_file.chunks]
+        lookup = Lookup(pa.chunked_array(chunks, pa.large_binary()))
+        starts = np.cumsum([0, *map(len, keys)])
+        repeated = Lookup(pa.chunked_array([lookup.repeated()]))
+        return Directory(
+            lookup, starts, repeated, NearMisses(lookup, "a side file", all(are_numbers))
+        )
+
+    @cached_property
+    def do_keys_restart(self) -> bool:
+        """Whether shards use the same keys, so that a row is meant only for its file's shard."""
+        if len(self._paired) < 2:
+            return False
+        if 2 * len(self.directory.repeated.strings) >= len(self.directory.lookup.strings):
+            return True
+        return bool(set.intersection(*map(self._tars.first_keys, self._paired)))
+
+    @cached_property
+    def stamps(self) -> dict[str, object]:
+        """For each file, a value that changes when the file does. None of them is read for it."""
+        # A request for each file would use up the Hub's quota before the first row.
+        stamps: dict[str, object] = {}
+        blobs = HubBlobs(self._storage)
+        stamps.update((url, blobs.id_of(url)) for url in self.urls)
+        others = [url for url in self.urls if not stamps[url]]
+        found = ordered_map(partial(_stamp, self._storage), others, threads_for(self.urls[0], 1))
+        return stamps | dict(zip(others, found, strict=True))
+
+    @cached_property
+    def stamp(self) -> object:
+        """Of all files together."""
+        if len(self.urls) == 1:
+            return _stamp(self._storage, self.urls[0])
+        return hashlib.sha256(repr(list(self.stamps.values())).encode()).hexdigest()
+
+
+class InFiles(NamedTuple):
+    """The side data of one shard, if it lies in files."""
+
+    files: SideFiles
+    own: str | None = None
+    is_namesake: bool = False
+    """Whether the own file has the shard's name, and not just its place in the list."""
+
+    def first(self, columns: Wanted) -> Side:
+        """The file in which the shard's rows are expected, or else just the first."""
+        return self.files.side(self.own or self.files.urls[0], columns, bool(self.own))
+
+    def columns(self) -> list[str]:
+        return self.files.columns(self.own or self.files.urls[0], bool(self.own))
+
+
+SideData = Side | InFiles
+
+
+def sides_of_splits(
+    join: Join, splits: Mapping[str, Sequence[str]], storage: Storage, tars: Tars
+) -> dict[str, list[SideData]]:
+    """The side data of each shard."""
+
+    def sides(source: Any, shards: Sequence[str]) -> list[SideData]:
+        if isinstance(source, Side):
+            return [source] * len(shards)
+        urls = find_files(patterns_of(source, _IN_FOLDER), storage.access)
+        own, are_namesakes = _own_files(shards, urls, is_path(source))
+        paired = list(dict.fromkeys(shards))[:2] if any(own) else []
+        files = SideFiles(list(dict.fromkeys(urls)), join.on, storage, tars, paired)
+        return [InFiles(files, url, are_namesakes) for url in own]
+
+    if isinstance(join.source, Mapping):
+        if unknown := set(map(str, join.source)) - set(map(str, splits)):
+            raise ValueError(f"join names splits that data_files lacks: {sorted(unknown)}")
+        no_rows = Side(pa.table({KEY: pa.array([], pa.string())}), None)
+        return {split: sides(join.source.get(split, no_rows), s) for split, s in splits.items()}
+    found = iter(sides(join.source, list(chain(*splits.values()))))
+    return {split: list(islice(found, len(shards))) for split, shards in splits.items()}
+
+
+def _own_files(
+    shards: Sequence[str], urls: list[str], by_name: bool
+) -> tuple[Sequence[str | None], bool]:
+    """Each shard's namesake if there are any, or else the files in order if they are as many."""
+    by_stem, stems = {_stem(url): url for url in urls}, list(map(_stem, shards))
+    is_unambiguous = len(by_stem) == len(urls) and len(set(stems)) == len(set(shards))
+    named = list(map(by_stem.get, stems)) if is_unambiguous else []
+    if len(urls) == 1:
+        return [None] * len(shards), False
+    if len(urls) == len(shards) and not (by_name and named and all(named)):
+        return urls, urls == named
+    return named or [None] * len(shards), any(named)
+
+
+def _stem(url: str) -> str:
+    return _SUFFIX.sub("", base_name(url))
+
+
+def _stamp(storage: Storage, url: str) -> object:
+    return public_url(url), *storage.source(url).stat()
+
+
+def side_stamps(sides: Sequence[SideData]) -> list[object]:
+    """Changes when the side data of any of these shards does."""
+    stamps: list[object] = []
+    others: dict[str, object] = {}
+    for data in sides:
+        if isinstance(data, Side):
+            stamps.append(data.digest())
+        else:
+            stamps.append(data.files.stamps[data.own or data.files.urls[0]])
+    in_files = [data for data in sides if isinstance(data, InFiles)]
+    for files in dict.fromkeys(data.files for data in in_files):
+        others |= files.stamps if len(files.urls) > 1 else {}
+    namesakes = {data.own for data in in_files if data.is_namesake}
+    return stamps + [stamp for url, stamp in others.items() if url not in namesakes]
