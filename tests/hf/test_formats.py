@@ -176,3 +176,19 @@ def test_batches_can_be_changed_in_place(shard, format):
     for column in next(dataset.iter(4)).values():
         column += 1
     assert described(next(dataset.iter(4))) == before
+
+
+def test_jax_gets_a_device_of_its_own_machine(shard, streaming, monkeypatch):
+    """On any machine of a cluster but the first, the first device is not among the local ones."""
+    own = jax.devices()[1]
+    monkeypatch.setattr(jax, "local_devices", lambda: [own])
+    dataset = ours(shard, streaming=streaming).select_columns(["jpg", "cls", "f4.npy"]).take(2)
+    dataset = dataset.with_format("jax")
+    items = [next(iter(dataset)), next(dataset.iter(2))]
+    if streaming:
+        items += [next(dataset.map(dict).iter(2)), next(iter(dataset.map(dict, batched=True)))]
+    else:
+        items += [dataset[0], dataset[:2], {"cls": dataset["cls"][:]}]
+    assert {device for item in items for array in item.values() for device in array.devices()} == {
+        own
+    }

@@ -198,3 +198,64 @@ def test_a_cached_row_gives_none_for_a_corrupt_member(corrupt, has_torchcodec, s
         dataset = step(ours(shard, on_error="skip"))
         assert [value is None for value in dataset[:][field]] == [False, True, False]
         assert dataset[1][field] is None
+
+
+TYPING_STEPS = {
+    "filter": lambda ds: ds.filter(length),
+    "formatted filter": lambda ds: ds.with_format("torch").filter(length).with_format(None),
+    "typed map": lambda ds: ds.map(dict, features=ds.features),
+    "untyped map": lambda ds: ds.map(length),
+    "another rate": lambda ds: ds.cast_column("flac", Audio(4000)).filter(length),
+    "concatenation": lambda ds: datasets.concatenate_datasets(
+        [ds.take(1).filter(length), ds.skip(1)]
+    ),
+}
+
+
+@pytest.mark.parametrize("step", TYPING_STEPS.values(), ids=TYPING_STEPS)
+def test_a_cast_to_a_rate_holds_after_any_step(sounds, has_torchcodec, streaming, step):
+    plain, feature = ours(sounds, streaming=streaming), datasets.Audio(sampling_rate=8000)
+    expected = arrays(plain.cast_column("flac", feature))
+    late = step(plain).cast_column("flac", feature)
+    seen = late.filter(lambda row: row["flac"]["sampling_rate"] == 8000)
+    for dataset in late, seen:
+        np.testing.assert_allclose(arrays(dataset), expected, atol=1e-6)
+
+
+def test_a_map_with_features_resamples_what_it_makes_or_changes(sounds, has_torchcodec):
+    def silenced(row):
+        row["flac"]["array"][:] = 0
+        return {"made": {"array": np.zeros(4410), "sampling_rate": 44_100}}
+
+    plain = ours(sounds, streaming=True)
+    features = datasets.Features(plain.features | dict.fromkeys(["flac", "made"], Audio(8000)))
+    for row in plain.map(silenced, features=features):
+        np.testing.assert_array_equal(
+            [row["flac"]["array"], row["made"]["array"]], np.zeros((2, 800))
+        )
+
+
+def test_a_cast_after_a_map_without_features_leaves_the_other_columns(tmp_path):
+    shard = write_tar(tmp_path / "a.tar", {f"{n}.png": image_bytes(n) for n in range(3)})
+    mapped = ours(shard, streaming=True).map(lambda _: {"label": "b", "any": {1, 2}})
+    cast = mapped.cast_column("label", datasets.ClassLabel(names=["a", "b"]))
+    cast = cast.cast_column("png", datasets.Image(mode="L"))
+    assert [(row["label"], row["any"], row["png"].mode) for row in cast] == [(1, {1, 2}, "L")] * 3
+
+
+def test_a_cast_to_a_mode_holds_for_pixels_that_a_formatted_step_has_seen(tmp_path):
+    plain = ours(write_tar(tmp_path / "a.tar", {"a.png": image_bytes()}), streaming=True)
+    for format in "torch", "numpy":
+        early = plain.cast_column("png", datasets.Image(mode="L")).with_format(format)
+        late = plain.with_format(format).filter(bool).cast_column("png", datasets.Image(mode="L"))
+        assert_same(list(late), list(early))
+
+
+@pytest.mark.parametrize("channels", [1, 2])
+def test_channels_are_mixed_without_a_change_of_loudness(sounds, waves, has_torchcodec, channels):
+    dataset = ours(sounds).cast_column("flac", Audio(num_channels=channels))
+    np.testing.assert_allclose(arrays(dataset), waves, atol=1e-6)
+    for row, wave in zip(dataset if has_torchcodec else (), waves, strict=has_torchcodec):
+        samples = row["flac"].get_all_samples().data
+        assert len(samples) == channels
+        np.testing.assert_allclose(samples.mean(0), wave, atol=1e-6)

@@ -1,11 +1,13 @@
 """Work that is done ahead, or on threads, changes no result."""
 
 import numpy as np
+import PIL.Image
 import pytest
 
 from tests.support import image_bytes, keys, ours, sound_bytes, text_members, write_tar
 from webdataset_builder import SampleError
 from webdataset_builder._hf.chain import tables
+from webdataset_builder._hf.features import media
 
 
 @pytest.mark.parametrize("format", [None, "arrow", "numpy"])
@@ -51,3 +53,18 @@ def test_a_shuffle_buffer_gives_one_order_in_pieces_of_any_size(tmp_path, monkey
     assert (order == keys(stream)) == (buffer_size == 1)
     monkeypatch.setattr(tables, "SHUFFLED_AT_ONCE", 1)
     assert keys(shuffled) == order
+
+
+def test_huge_images_of_few_bytes_are_not_decoded_ahead(tmp_path, streaming, monkeypatch):
+    """Each takes 256 MB once it is decoded. This one has that size, and no pixels."""
+    decoded = []
+
+    def open_image(*_):
+        decoded.append(PIL.Image.new("RGB", (1, 1)))
+        decoded[-1]._size = 8192, 8192
+        return decoded[-1]
+
+    monkeypatch.setattr(media, "open_image", open_image)
+    shard = write_tar(tmp_path / "a.tar", {f"{n}.png": bytes(8000) for n in range(256)})
+    rows = ours(shard, streaming=streaming, num_threads=8)
+    assert [len(decoded) for _ in rows] == list(range(1, 257))

@@ -5,15 +5,20 @@ import pytest
 import soundfile
 from torchcodec.decoders import AudioDecoder
 
+import webdataset_builder
 from tests.media.flawed import FRAMES, LENGTH_FIELDS, SAMPLES, WAVE, piped, sound, stating
 from tests.support import sound_bytes
+from webdataset_builder._media import audio
 from webdataset_builder._media.audio import (
     FRAMES_AT_ONCE,
+    Cutter,
+    Stretch,
     for_ffmpeg,
     read_lossless_sound,
     read_sound,
     write_sound,
 )
+from webdataset_builder._media.resize import Draw
 
 
 @pytest.mark.parametrize("channels", [1, 2, 3])
@@ -158,3 +163,52 @@ def test_sound_that_is_longer_than_a_block(format):
     wave = np.resize(WAVE[:, 0], FRAMES_AT_ONCE + 5)
     result = read_lossless_sound(sound(format, wave), None)
     np.testing.assert_array_equal(result.mono() * 32768, wave)
+
+
+def test_an_mp3_that_is_cut_short_is_refused_by_both_readers():
+    whole = sound("MP3")
+    assert for_ffmpeg(whole) == whole
+    for read in read_sound, for_ffmpeg:
+        with pytest.raises(ValueError, match=f"of the {FRAMES} samples that its header states"):
+            read(whole[: len(whole) // 3])
+
+
+@pytest.mark.parametrize("format", ["WAV", "FLAC", "OGG"])
+@pytest.mark.parametrize("rate", [None, 8000, 22_050])
+def test_a_stretch_is_a_slice_of_the_whole(format, rate, monkeypatch):
+    data = sound(format)
+    whole = read_sound(data).converted(rate)
+    count = round(0.2 * whole.sampling_rate)
+    spare = whole.samples.shape[1] - count
+    if format != "OGG":
+        monkeypatch.delattr(audio, "read_sound")  # Seeking is enough.
+    for seed, crop in enumerate(["start", "center", *["random"] * 5]):
+        draw = Draw(str(seed))
+        start = {"start": 0, "center": spare // 2}.get(crop, int(draw.start(crop) * spare))
+        found = Cutter(Stretch(0.2, crop), draw, rate, None).from_file(data).samples
+        np.testing.assert_allclose(found, whole.samples[:, start : start + count], atol=1e-5)
+
+
+def test_a_stretch_is_padded_and_never_trusts_a_wrong_length():
+    cutter = Cutter(Stretch(2, "center"), Draw(""), None, 1)
+    np.testing.assert_array_equal(
+        cutter.from_file(sound("FLAC")).samples, [np.pad(SAMPLES, (0, 12_000))]
+    )
+    cutter = Cutter(Stretch(0.1, "center"), Draw(""), None, 1)
+    for data in stating("WAV", 0), stating("WAV", 4000), stating("FLAC", 0):
+        np.testing.assert_array_equal(cutter.from_file(data).samples, [SAMPLES[9200:10_800]])
+    with pytest.raises(ValueError, match="torchcodec"):
+        cutter.from_file(sound("FLAC")[:-1001])
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        *({"duration": d} for d in (0, -1, True, "1", 1e9)),
+        {"crop": "start"},
+        {"duration": 1, "crop": None},
+    ],
+)
+def test_bad_keywords_are_refused(keywords):
+    with pytest.raises(ValueError, match=r"duration must|crop must"):
+        webdataset_builder.Audio(**keywords)

@@ -9,6 +9,7 @@ import warnings
 
 import datasets
 import numpy as np
+import PIL.Image
 import pytest
 import torch
 
@@ -183,3 +184,26 @@ def test_a_gzip_shard_with_a_trailing_newline(tmp_path, streaming):
     path = tmp_path / "a.tar.gz"
     path.write_bytes(gzip.compress(tar_bytes(text_members(3))) + b"\n")
     assert [row["cls"] for row in ours(str(path), streaming=streaming)] == [0, 1, 2]
+
+
+def test_an_mp3_cut_short_and_a_wav_that_states_too_little(tmp_path, streaming, decoder):
+    members = {"a.wav": flawed.stating("WAV", 4000), "a.mp3": flawed.sound("MP3")[:3000]}
+    ds = ours(write_tar(tmp_path / "a.tar", members), streaming=streaming)
+    with pytest.raises(SampleError, match=r"a\.tar.*a\.mp3.*header states"):
+        next(iter(ds))["mp3"]["array"]
+    for rate, count in (None, flawed.FRAMES), (8000, flawed.FRAMES // 2):
+        waves = ds.select_columns("wav").cast_column("wav", webdataset_builder.Audio(rate))
+        assert len(next(iter(waves))["wav"]["array"]) == count
+
+
+@pytest.mark.parametrize(("field", "order"), [("png", "<"), ("tiff", ">"), ("ppm", "<")])
+def test_sixteen_bit_grey(tmp_path, streaming, field, order):
+    values = np.array([[0, 0x1234], [0x8000, 0xFFFF]], f"{order}u2")
+    PIL.Image.fromarray(values).save(out := io.BytesIO(), field)
+    assert field != "tiff" or out.getvalue().startswith(b"MM")
+    ds = ours(shard(tmp_path, field, [out.getvalue()]), streaming=streaming).with_format("torch")
+    for found in next(iter(ds))[field], next(ds.iter(1))[field][0]:
+        assert found.tolist() == [values.tolist()]
+    for mode in "L", "RGB":
+        found = next(iter(ds.cast_column(field, datasets.Image(mode=mode))))[field]
+        assert found.tolist() == [(values >> 8).tolist()] * len(mode)

@@ -1,0 +1,55 @@
+"""Decoding ahead keeps the order, and holds a bounded number of decoded bytes."""
+
+import numpy as np
+import pytest
+
+from webdataset_builder._media.threads import (
+    AHEAD_DECODED_BYTES,
+    RUN_DECODED_BYTES,
+    Ahead,
+    Pace,
+    stacked,
+)
+
+HUGE = AHEAD_DECODED_BYTES
+
+
+@pytest.mark.parametrize(
+    ("sizes", "most"),
+    [
+        ([HUGE] * 50, HUGE),
+        ([HUGE // 4] * 50, HUGE),
+        # Nothing foretells the first huge items, but each run ends at the first one that it meets.
+        ([1] * 100 + [HUGE] * 200, 9 * (HUGE + RUN_DECODED_BYTES)),
+    ],
+)
+def test_decoded_bytes_bound_what_is_ahead(sizes, most):
+    made, taken = [], 0
+
+    def decode(number):
+        made.append(sizes[number])
+        return number
+
+    ahead = Ahead(sizes.__getitem__).map(decode, iter(range(len(sizes))), Pace(8, 20))
+    for expected, number in zip(range(len(sizes)), ahead, strict=True):
+        assert number == expected
+        assert sum(made) - taken <= most
+        taken += sizes[number]
+    assert len(made) == len(sizes)
+
+
+def test_an_error_keeps_its_place():
+    found = []
+    with pytest.raises(ZeroDivisionError):
+        found.extend(Ahead(lambda _: 1).map(lambda n: n // (n != 30), iter(range(99)), Pace(3, 7)))
+    assert found == list(range(30))
+
+
+def test_arrays_that_differ_make_no_batch():
+    def batch(arrays):
+        return stacked(lambda a: a, arrays, Pace(3), lambda like: np.empty((4, *like.shape), int))
+
+    arrays = [np.full(2, n) for n in range(4)]
+    np.testing.assert_array_equal(batch(arrays), np.stack(arrays), strict=True)
+    for odd in None, np.arange(3), np.ones(2):
+        assert repr(batch([*arrays[:3], odd])) == repr([*arrays[:3], odd])
