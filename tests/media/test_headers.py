@@ -7,7 +7,7 @@ from tests.media.flawed import FLAWED_EXIF, FRAMES, RATE, piped, sound, stating,
 from tests.media.test_image import turned
 from tests.media.videos import H264, video_bytes
 from tests.support import image_bytes
-from webdataset_builder._media.headers import image_size, sound_duration, video_duration
+from webdataset_builder._media.files import image_size, sound_duration, video_duration
 from webdataset_builder._media.image import open_image
 
 

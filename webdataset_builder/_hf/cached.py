@@ -1,10 +1,11 @@
 """Our `Dataset`, and the patches that keep a dataset ours, its JSON exact and its media whole."""
 
 import copy
+import inspect
 import json
 import numbers
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
 from functools import wraps
@@ -17,7 +18,9 @@ from .._columns.types import MEDIA_STORAGE
 from .._index.references import embedded
 from .._tar.keys import KEY, URL
 from . import internals
-from .features.adoption import (
+from .features.base import Json, Origin, Tokens, leaves, map_leaves, recast, source_of
+from .features.media import Image, OurMedia, original_of
+from .features.schemas import (
     adopt,
     as_export,
     columns_with_keywords,
@@ -25,12 +28,8 @@ from .features.adoption import (
     origin_of,
     with_keywords,
 )
-from .features.base import Json, Origin, leaves, map_leaves, recast
-from .features.encoded import Tokens
-from .features.media import Image, OurMedia
 from .internals import Stock, Wrappers
 from .rows.decoding import ROWS_AT_ONCE, Decoder, encoded_rows
-from .rows.lazy_rows import with_one_draw
 from .rows.tensors import ARRAY_FORMATS, Tensors, on_own_device
 from .rows.values import Row, change_media, holds_media, json_as_text, map_media
 
@@ -338,3 +337,51 @@ WRAPPERS = Wrappers(
         _EMBED_IN_PARQUET: _embed_in_parquet,
     }
 )
+
+
+def with_one_draw(function: Callable[..., Any], names: list[str]) -> Callable[..., Any]:
+    """The function, for which the columns in `names` are decoded together."""
+
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        return _Together(arguments[0], names).settled(function(*arguments, **keywords))
+
+    async def call_async(*arguments: Any, **keywords: Any) -> Any:
+        return _Together(arguments[0], names).settled(await function(*arguments, **keywords))
+
+    return call_async if inspect.iscoroutinefunction(function) else call
+
+
+class _Together:
+    def __init__(self, row: Any, names: list[str]) -> None:
+        self._row, self._names = row, names
+        self._is_one_row = isinstance(row, internals.LazyRow)
+        self._decoded: Row = {}
+        if isinstance(row, internals.LazyDict):
+            row.format = self._format
+
+    def _format(self, name: str) -> Any:
+        row = self._row
+        if name not in self._names:
+            return type(row).format(row, name)
+        if not self._decoded:
+            encoded = row.pa_table.select(self._names).to_pydict()
+            self._decoded = row.formatter.features.decode_batch(encoded)
+        return self._decoded[name][0] if self._is_one_row else self._decoded[name]
+
+    def settled(self, result: Any) -> Any:
+        """Once the function has changed one column, the others are stored as they were drawn too.
+
+        Otherwise a mask would be drawn anew at each read, and no longer match its photo.
+        """
+        row, media = self._row, []
+        if self._decoded and isinstance(result, Mapping):
+            for name in filter(row.__contains__, self._names):
+                column = result[name] if name in result else row[name]
+                for value in [column] if self._is_one_row else column:
+                    map_media(value, row.formatter.features[name], lambda v, *_: media.append(v))
+        if not all(map(original_of, media)):
+            for value in filter(source_of, media):
+                value.decoded_from = None
+        if isinstance(row, internals.LazyDict):
+            del row.format  # It refers back to the row, whose pixels would wait for the collector.
+        return result

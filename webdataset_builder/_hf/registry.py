@@ -15,8 +15,8 @@ from typing import Any
 from .._errors import public_url
 from .._files.patterns import expand
 from .._storage.names import SHORT_SUFFIXES, TAR, describing, is_numbered, may_describe
-from . import install as seam
 from . import internals, webdataset
+from .install import install, uninstall
 from .internals import Patches, Stock
 
 Resolver = Callable[[str], list[str]]
@@ -34,7 +34,7 @@ def register() -> None:
 def unregister() -> None:
     """Undoes `register`. Datasets that are already loaded keep working."""
     _release(register)
-    seam.uninstall()
+    uninstall()
 
 
 @contextmanager
@@ -48,7 +48,7 @@ def registered() -> Iterator[None]:
 
 
 def _hold(holder: object) -> None:
-    seam.install()
+    install()
     with _lock:
         if not _holders:
             _route()

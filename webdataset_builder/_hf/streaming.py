@@ -18,7 +18,7 @@ from .chain.lengths import row_count
 from .chain.run import Run
 from .chain.states import Progress, State
 from .chain.steps import Cast, ColumnFilter, Fold, Rename, aligned, with_casts
-from .features.adoption import adopt, as_export, has_keywords, origin_of
+from .features.schemas import adopt, as_export, has_keywords, origin_of
 from .internals import Stock, Wrappers
 from .rows.values import holds_media
 

@@ -26,23 +26,25 @@ from .._stream.stream import Stream
 from .._subset.side_files import side_stamps
 from .._survey.inference import Widening
 from .._survey.load import Files, Load
-from . import install as seam
 from . import internals
 from .cached import require_embedding
 from .chain.inlet import ShardsIterable
 from .chain.resume import saved_workers
 from .config import WebDatasetConfig, access_with
 from .downloads import local_copies
-from .features.features import Origin, adopt
+from .features.base import Origin
 from .features.schemas import (
+    adopt,
+    columns_with_keywords,
     conformed,
     declared_schema,
     features_of,
     seeded,
     with_array_marks,
+    with_keywords,
     without_empty_objects,
 )
-from .rows.resizing import resizing_columns, with_resizing
+from .install import install
 from .rows.values import as_torch
 
 CACHE_FORMAT = "webdataset-builder-1"
@@ -54,7 +56,7 @@ class WebDataset(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
     BUILDER_CONFIG_CLASS = WebDatasetConfig
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        seam.install()
+        install()
         # Taken now, because the parent replaces `info` with that of an existing cache.
         self._declared = kwargs.get("features")
         self._card = copy.deepcopy(kwargs.get("info")) or datasets.DatasetInfo()
@@ -68,7 +70,7 @@ class WebDataset(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
         self.info.features = self.info.features and self._adopted(self.info.features)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        seam.install()  # A spawned process that writes Parquet has references to embed.
+        install()  # A spawned process that writes Parquet has references to embed.
         super().__setstate__(state)
 
     def _create_builder_config(
@@ -114,7 +116,7 @@ class WebDataset(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
 
     def _adopted(self, saved: datasets.Features) -> Any:
         """A cache's features in our classes, with the keywords that the user gave to `Image`."""
-        return adopt(with_resizing(saved, resizing_columns(self._declared)), self._origin)
+        return adopt(with_keywords(saved, columns_with_keywords(self._declared)), self._origin)
 
     def _connect(self, token: str | bool | None, storage_options: dict[str, Any]) -> None:
         options = self._draft.options

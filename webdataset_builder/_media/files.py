@@ -10,8 +10,9 @@ import numpy as np
 import PIL.Image
 import soundfile
 
-from .audio import write_sound
-from .image import open_image
+from .audio import with_whole_length, write_sound
+from .image import open_image, upright_size
+from .video import stated_duration
 
 # What files start with, by kind and suffix. The first suffix of a kind stands for unknown formats.
 SIGNATURES = {
@@ -98,3 +99,35 @@ def sound_file(array: Any, sampling_rate: int) -> bytes:
 def _pixels(image: PIL.Image.Image) -> tuple[Any, ...]:
     colours = image.getpalette(), image.info.get("transparency")
     return image.mode, image.size, image.tobytes(), colours
+
+
+# libsndfile reports this for a length that it does not know.
+UNKNOWN_FRAMES = (1 << 63) - 1
+
+
+def image_size(data: bytes) -> tuple[int, int] | None:
+    """The width and height of the upright image."""
+    try:
+        return upright_size(data)
+    except Exception:  # Pillow raises all manner of errors for corrupt input.
+        return None
+
+
+def sound_duration(data: bytes) -> float | None:
+    """In seconds. For formats that libsndfile lacks, such as M4A, PyAV is needed."""
+    with (
+        suppress(soundfile.SoundFileError),
+        soundfile.SoundFile(io.BytesIO(with_whole_length(data))) as file,
+    ):
+        return None if file.frames == UNKNOWN_FRAMES else float(file.frames / file.samplerate)
+    return video_duration(data) if data.startswith(b"ftyp", 4) else None
+
+
+def video_duration(data: bytes) -> float | None:
+    """In seconds."""
+    try:
+        return stated_duration(data)
+    except ImportError:
+        raise
+    except Exception:  # FFmpeg's errors have many classes.
+        return None

@@ -15,15 +15,14 @@ from typing import Any
 import pyarrow as pa
 
 from ..._threads import ordered_map
-from ..features.adoption import columns_with_keywords, has_keywords
 from ..features.media import Image
-from ..rows.casts import Rows, cast_rows, converted_rows
+from ..features.schemas import columns_with_keywords, has_keywords
 from ..rows.decoding import Decoder, Skipped, encoded_rows
 from ..rows.tensors import ARRAY_FORMATS, Tensors
 from ..rows.values import Row, without_context
 from .inlet import adopted, inlets_of, nodes_below
 from .states import Page, Pages, Progress, Read, State
-from .steps import kind_of
+from .steps import Rows, cast_rows, converted_rows, kind_of
 from .tables import cast, in_sizes, resumable
 
 

@@ -15,9 +15,8 @@ import pyarrow as pa
 from ..._stream.state.checkpoint import Checkpoint
 from ..._stream.stream import Stream
 from .. import internals
-from ..features.adoption import adopt
 from ..features.base import Origin
-from ..features.schemas import conformed
+from ..features.schemas import adopt, conformed
 from ..rows.values import (
     Row,
     as_dicts,

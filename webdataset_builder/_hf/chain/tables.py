@@ -15,9 +15,9 @@ import numpy as np
 import pyarrow as pa
 
 from ..._columns.take import take_each
-from ..rows.casts import cast_table
 from ..rows.values import without_context
 from .states import Page, Pages, Read, State
+from .steps import cast_table
 
 SHUFFLED_AT_ONCE = 8 << 20
 

@@ -22,8 +22,7 @@ from ..._media.image import image_pixels, in_mode, open_image
 from ..._media.resample import LABEL_MODES, resized_file, resized_image
 from ..._media.resize import Draw, Resize
 from ..._media.video import Clip, read_clip
-from .base import Ours, recast
-from .encoded import Encoded, Source, Tokens, fresh_seed, is_stored, source_of
+from .base import Encoded, Ours, Source, Tokens, fresh_seed, is_stored, recast, source_of
 
 
 class CorruptImageError(SampleError, PIL.UnidentifiedImageError):

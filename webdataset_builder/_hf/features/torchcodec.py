@@ -8,7 +8,7 @@ from torchcodec import decoders
 
 from ..._media.audio import Sound, for_ffmpeg, read_lossless_sound
 from .. import internals
-from .encoded import Source
+from .base import Source
 
 _AudioDecoder: Any = internals.torchcodec_audio_decoder()
 

@@ -20,18 +20,19 @@ from ..._media.threads import Ahead, Pace, at_once, stacked
 from ..._storage.storage import threads_for
 from ..._tar.keys import KEY, URL
 from ..._threads import PARALLEL_REQUESTS, thread_count
-from ..features.adoption import has_keywords, origin_of
-from ..features.base import Origin, leaves
-from ..features.encoded import (
+from ..features.base import (
     Context,
     Encoded,
+    Origin,
     Tokens,
     fresh_seed,
     is_reference,
     is_stored,
+    leaves,
     source_of,
 )
 from ..features.media import OurMedia
+from ..features.schemas import has_keywords, origin_of
 from .tensors import Dense, Tensors
 from .values import Row, as_dicts, holds_media, map_media, one_array, python_values
 

@@ -13,8 +13,7 @@ import pyarrow.compute as pc
 from ..._columns.types import MEDIA_STORAGE
 from ..._tar.buffers import Ints
 from ..._tar.keys import KEY, URL
-from ..features.base import LISTS, leaves
-from ..features.encoded import Context, Encoded
+from ..features.base import LISTS, Context, Encoded, leaves
 from ..features.schemas import array_ndim
 
 Row = dict[str, Any]
