@@ -20,6 +20,7 @@ os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     AWS_ACCESS_KEY_ID="testing",
     AWS_SECRET_ACCESS_KEY="testing",
+    NO_GCE_CHECK="true",  # Even an anonymous gcsfs would ask Google's metadata address.
     RAY_USAGE_STATS_ENABLED="0",
     JAX_PLATFORMS="cpu",
     XLA_FLAGS="--xla_force_host_platform_device_count=2",

@@ -1,11 +1,13 @@
-"""Real servers on loopback: plain HTTP, a stand-in for the Hub, and S3. All take scripted faults.
+"""Real servers on loopback: HTTP, S3, and stand-ins for the Hub, GCS and Azure. All take faults.
 
 with serve(folder) as server:
     server.script(Fault(cut=1000), Fault(status=503))
     server.url("a.tar"), server.requests, server.bytes_sent
 """
 
+import base64
 import hashlib
+import hmac
 import http.client
 import json
 import logging
@@ -19,11 +21,13 @@ import time
 from collections import deque
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
+from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 from urllib.parse import parse_qs, quote, unquote, urlsplit
+from xml.sax.saxutils import escape
 
 PIECE = 1 << 16
 
@@ -146,7 +150,8 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         server, (path, _, query) = self.server, self.path.partition("?")
         self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        request = Request(self.command, unquote(path), self.headers["Range"], self.headers, query)
+        byte_range = self.headers["x-ms-range"] or self.headers["Range"]
+        request = Request(self.command, unquote(path), byte_range, self.headers, query)
         with server.changed:
             server.requests.append(request)
             fault = server.faults(request) or Fault()
@@ -264,6 +269,9 @@ class Hub(Server):
         return list(filter(is_shard, self.requests))
 
     def answer(self, request):
+        route = r"(?:/api)?/buckets/([^/]+/[^/]+)(?:/(tree|resolve)/?(.*))?"
+        if match := re.fullmatch(route, request.path):
+            return self._bucket_answer(request, *match.groups())
         route = r"(/api)?/datasets/([^/]+/[^/]+)(?:/(revision|tree|resolve)/[^/]+/?(.*))?"
         if not (match := re.fullmatch(route, request.path)):
             return 404, {}, b""
@@ -290,6 +298,20 @@ class Hub(Server):
         if "xet-fileinfo" in request.headers.get("Accept", ""):
             return 200, headers, b"{}"
         return 302, headers | {"Location": self.cdn.signed(f"{repo}/{name}", request.range)}, b""
+
+    def _bucket_answer(self, request, bucket, verb, name):
+        root = self.folder / bucket
+        if verb is None:
+            facts = {"id": bucket, "private": False, "createdAt": "2026-01-01T00:00:00.000Z"}
+            return 200, {}, json.dumps(facts | {"size": 0, "totalFiles": 0}).encode()
+        if verb == "tree":
+            files = [path for path in sorted(root.rglob("*")) if path.is_file()]
+            entries = [_entry(path, root) | {"xetHash": etag_of(path)} for path in files]
+            return 200, {}, json.dumps([e for e in entries if e["path"].startswith(name)]).encode()
+        if not (path := root / name).is_file():
+            return 404, {"X-Error-Code": "EntryNotFound"}, b""
+        headers = {"X-Linked-Size": path.stat().st_size, "X-Linked-Etag": f'"{etag_of(path)}"'}
+        return 302, headers | {"Location": self.cdn.signed(f"{bucket}/{name}", request.range)}, b""
 
 
 def _entry(path, root):
@@ -391,3 +413,108 @@ def serve_s3(folder):
             yield s3
     finally:
         moto.stop()
+
+
+def _listed(folder, prefix, delimiter):
+    """The objects whose names start with `prefix`, and the prefixes that stand for deeper ones."""
+    names = sorted(p.relative_to(folder).as_posix() for p in folder.rglob("*") if p.is_file())
+    rests = [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
+    deeper = {rest for rest in rests if delimiter and delimiter in rest}
+    prefixes = {prefix + rest.partition(delimiter)[0] + delimiter for rest in deeper}
+    return [prefix + rest for rest in rests if rest not in deeper], sorted(prefixes)
+
+
+class Gcs(Server):
+    """Serves a folder as a bucket, by the JSON API of Google Cloud Storage."""
+
+    metageneration = 1
+    """Rises when the metadata of the objects is edited, which changes their ETags."""
+
+    @property
+    def storage_options(self):
+        return {"endpoint_url": self.origin, "token": "anon"}
+
+    def url(self, name):
+        return f"gs://bucket/{name}"
+
+    def answer(self, request):
+        query = {name: value for name, (value,) in parse_qs(request.query).items()}
+        match = re.fullmatch(r"(?:/download)?/storage/v1/b/bucket/o/?(.*)", request.path)
+        if match and not match[1]:
+            names, prefixes = _listed(self.folder, query.get("prefix", ""), query.get("delimiter"))
+            listing = {"items": list(map(self._resource, names)), "prefixes": prefixes}
+            return 200, {}, json.dumps(listing | {"kind": "storage#objects"}).encode()
+        if not (match and (self.folder / match[1]).is_file()):
+            return 404, {}, b'{"error": {"code": 404, "message": "No such object"}}'
+        resource = self._resource(match[1])
+        if query.get("alt") != "media":
+            return 200, {}, json.dumps(resource).encode()
+        status, headers, body = file_answer(self.folder / match[1], request)
+        tags = {"ETag": resource["etag"], "X-Goog-Generation": resource["generation"]}
+        return status, headers if status == 416 else headers | tags, body
+
+    def _resource(self, name):
+        status = (self.folder / name).stat()
+        etag = base64.b64encode(struct.pack(">qb", status.st_mtime_ns, self.metageneration))
+        return {
+            "bucket": "bucket",
+            "name": name,
+            "size": str(status.st_size),
+            "generation": str(status.st_mtime_ns // 1000),
+            "etag": etag.decode(),
+        }
+
+
+class Azure(Server):
+    """Serves a folder as a container of Azure's Blob Storage, to requests signed with its key."""
+
+    KEY = b"s3cr3t"
+    SIGNED_HEADERS = (
+        *("Content-Encoding", "Content-Language", "Content-Length", "Content-MD5", "Content-Type"),
+        *("Date", "If-Modified-Since", "If-Match", "If-None-Match", "If-Unmodified-Since", "Range"),
+    )
+
+    @property
+    def storage_options(self):
+        account = f"AccountName=account;AccountKey={base64.b64encode(self.KEY).decode()}"
+        return {"connection_string": f"{account};BlobEndpoint={self.origin}/account"}
+
+    def url(self, name):
+        return f"az://container/{name}"
+
+    def answer(self, request):
+        query = {name: value for name, (value,) in parse_qs(request.query, True).items()}
+        if request.headers["Authorization"] != f"SharedKey account:{self._signed(request, query)}":
+            return 403, {"x-ms-error-code": "AuthenticationFailed"}, b""
+        if query.get("comp") == "list":
+            return 200, {"Content-Type": "application/xml"}, self._listing(query).encode()
+        if query.get("restype") == "container":
+            return 200, {}, b""
+        path = self.folder / request.path.removeprefix("/account/container/")
+        if not path.is_file():
+            return 404, {"x-ms-error-code": "BlobNotFound"}, b""
+        status, headers, body = file_answer(path, request)
+        facts = {"x-ms-blob-type": "BlockBlob", "Last-Modified": formatdate(0, usegmt=True)}
+        return status, headers | facts, body
+
+    def _signed(self, request, query):
+        headers = {name.lower(): value for name, value in request.headers.items()}
+        lines = [request.method, *(request.headers.get(name, "") for name in self.SIGNED_HEADERS)]
+        lines += [f"{name}:{headers[name]}" for name in sorted(headers) if name.startswith("x-ms-")]
+        lines += [f"/account{quote(request.path)}", *map(":".join, sorted(query.items()))]
+        return base64.b64encode(hmac.digest(self.KEY, "\n".join(lines).encode(), "sha256")).decode()
+
+    def _listing(self, query):
+        names, prefixes = _listed(self.folder, query.get("prefix", ""), query.get("delimiter"))
+        items = [f"<BlobPrefix><Name>{escape(prefix)}</Name></BlobPrefix>" for prefix in prefixes]
+        for name in names:
+            path = self.folder / name
+            facts = f"<Etag>{etag_of(path)}</Etag><BlobType>BlockBlob</BlobType>"
+            facts += f"<Content-Length>{path.stat().st_size}</Content-Length>"
+            items.append(
+                f"<Blob><Name>{escape(name)}</Name><Properties>{facts}</Properties></Blob>"
+            )
+        return (
+            f'<EnumerationResults ServiceEndpoint="{self.origin}" ContainerName="container">'
+            f"<Blobs>{''.join(items)}</Blobs><NextMarker/></EnumerationResults>"
+        )

@@ -56,6 +56,19 @@ class Pool(ThreadPoolExecutor):
         self.shutdown(cancel_futures=True)
 
 
+def in_background(task: Callable[[], None], stop: threading.Event) -> threading.Thread:
+    """Runs a task that nobody waits for, not even the program's exit. Setting `stop` ends it."""
+
+    def run() -> None:
+        _tokens.stops = (stop,)
+        with suppress(Stopped):
+            task()
+
+    thread = threading.Thread(None, run, "webdataset_builder_background", daemon=True)
+    thread.start()
+    return thread
+
+
 def check_stop() -> None:
     for stop in _tokens.stops:
         if stop.is_set():

@@ -95,6 +95,7 @@ def test_one_split_is_chosen_or_all_are_read_with_a_warning(tmp_path):
         ("s3://a/0.tar.gz::https://b/0.tgz?x=1", ["s3://a/0.tar.gz", "https://b/0.tgz?x=1"]),
         ("zip://{0,1}.tar::a.zip::b.tar", ["zip://0.tar::a.zip", "zip://1.tar::a.zip", "b.tar"]),
         ("simplecache::s3://a/0.tar", ["simplecache::s3://a/0.tar"]),
+        (r"C:\shards\{08..10..2}.tar", [r"C:\shards\08.tar", r"C:\shards\10.tar"]),
         ("http://[::1]/0.tar", ["http://[::1]/0.tar"]),
         ("x.tar.part{az..bb}", ["x.tar.partaz", "x.tar.partba", "x.tar.partbb"]),
     ],
@@ -103,7 +104,9 @@ def test_lists_and_chains(pattern, expected):
     assert expand(pattern) == expected
 
 
-@pytest.mark.parametrize("pattern", ["{0..99999999999}", "{a{0..999}{0..999}{a..z},b}"])
+@pytest.mark.parametrize(
+    "pattern", ["{0..99999999999}", "{a{0..999}{0..999}{a..z},b}", "{0..9}.tar::{1..999999}"]
+)
 def test_an_absurd_range_is_refused_at_once(pattern):
     with pytest.raises(ValueError, match="the limit is 1,000,000"):
         ours(f"{pattern}.tar")

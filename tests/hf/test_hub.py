@@ -9,7 +9,7 @@ import webdataset_builder
 from tests.servers import Fault, serve_hub
 from tests.support import image_bytes, keys, ours, text_members, write_tar
 from webdataset_builder._errors import AccessError
-from webdataset_builder._storage import retries
+from webdataset_builder._storage.remote import transport
 
 REPO = "org/repo"
 
@@ -59,7 +59,7 @@ def test_one_resolve_per_shard_for_inference_and_two_epochs(hub):
 
 @pytest.mark.parametrize(("left", "pause"), [(0, 43), (2900, 1)])
 def test_a_throttled_resolve_waits_as_the_hubs_client_would(hub, monkeypatch, left, pause):
-    monkeypatch.setattr(retries, "sleep", (pauses := []).append)
+    monkeypatch.setattr(transport, "pause", (pauses := []).append)
     hub.script(Fault(429, {"RateLimit": f'"resolvers";r={left};t=42'}))
     assert len(list(datasets.load_dataset(REPO, split="train", streaming=True))) == 8
     assert pauses == [pause]
@@ -88,7 +88,7 @@ def test_names_that_need_quoting(hub, streaming):
 @pytest.mark.parametrize("name", ["train-{0..1}.tar", "train-*.tar"])
 @pytest.mark.parametrize("route", ["/api/", "/tree/"])
 def test_load_retries_its_listings(hub, monkeypatch, name, route):
-    monkeypatch.setattr(retries, "sleep", lambda seconds: None)
+    monkeypatch.setattr(transport, "pause", lambda seconds: None)
     # For listings the Hub's client has slow retries of its own, but not for this status.
     faults = [Fault(520)] if route == "/tree/" else [Fault(503), Fault(429), Fault(0)]
     hub.faults = lambda request: faults.pop() if faults and route in request.path else None

@@ -11,9 +11,9 @@ from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption,
 from huggingface_hub import close_session, constants, set_client_factory
 from huggingface_hub.utils._http import default_client_factory
 
-from tests.servers import serve, serve_hub, serve_s3
+from tests.servers import Azure, Gcs, running, serve, serve_hub, serve_s3
 from tests.support import ours
-from webdataset_builder._storage import retries
+from webdataset_builder._storage.remote import transport
 
 
 class Remote:
@@ -64,7 +64,19 @@ def hub(tmp_path):
         yield Remote(server)
 
 
-@pytest.fixture(params=["http", "hub", "s3"])
+@pytest.fixture
+def gcs(tmp_path):
+    with running(Gcs(tmp_path)) as server:
+        yield Remote(server)
+
+
+@pytest.fixture
+def azure(tmp_path):
+    with running(Azure(tmp_path)) as server:
+        yield Remote(server)
+
+
+@pytest.fixture(params=["http", "hub", "s3", "gcs", "azure"])
 def remote(request):
     return request.getfixturevalue(request.param)
 
@@ -73,7 +85,7 @@ def remote(request):
 def pauses(monkeypatch):
     """The pauses between tries, which are recorded and not made."""
     recorded = []
-    monkeypatch.setattr(retries, "sleep", recorded.append)
+    monkeypatch.setattr(transport, "pause", recorded.append)
     return recorded
 
 

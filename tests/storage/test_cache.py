@@ -1,26 +1,32 @@
-"""The shard cache in one process: what is downloaded, what is kept, and what makes way."""
+"""The shard cache in one process: what is downloaded, what is held, and what makes way."""
 
 import gzip
+import itertools
 import json
 import os
 import random
+import shutil
+import tempfile
+import threading
 import time
-from contextlib import suppress
 from itertools import islice
+from pathlib import Path
 
 import datasets
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import webdataset_builder
 from tests.servers import Fault
-from tests.support import image_bytes, keys, tar_bytes
+from tests.support import image_bytes, keys, ours, tar_bytes
 from webdataset_builder import ShardError
 from webdataset_builder._cli.main import main
 from webdataset_builder._errors import TransferError
 from webdataset_builder._storage.access import Access
-from webdataset_builder._storage.cache_folder import CacheFolder
+from webdataset_builder._storage.cache.folder import BLOCK_SIZE, CacheFolder
+from webdataset_builder._storage.identity import name_in_shard_cache_v1
 from webdataset_builder._storage.source import Stat
 from webdataset_builder._storage.storage import Storage
 
@@ -46,12 +52,12 @@ def cache(tmp_path_factory):
     return tmp_path_factory.mktemp("shards")
 
 
-def kept(cache):
-    """The bytes in the folder, once the downloads have let go of it."""
-    deadline = time.monotonic() + 10
-    while list(cache.rglob("blocks")) and time.monotonic() < deadline:
-        time.sleep(0.01)
-    return sum(path.stat().st_size for path in cache.rglob("*") if path.is_file())
+def held(cache):
+    """The bytes of shards in the folder, once this process's downloads have ended."""
+    for thread in threading.enumerate():
+        if thread.name == "webdataset_builder_background":
+            thread.join(10)
+    return sum(path.stat().st_size for path in cache.rglob("data"))
 
 
 def downloaded(remote, dataset):
@@ -65,8 +71,8 @@ def age(cache, days):
         os.utime(path, (time.time() - days * 86_400,) * 2)
 
 
-def source_of(url, cache):
-    return Storage(Access(shard_cache=CacheFolder(cache, None))).source(url)
+def source_of(url, cache, limit=None):
+    return Storage(Access(shard_cache=CacheFolder(cache, limit))).source(url)
 
 
 ORDERS = {
@@ -84,7 +90,7 @@ def test_no_byte_is_fetched_twice_and_no_row_changes(http, cache, order, compres
     stream = http.load(urls, shard_cache=cache, **order)
     epochs = [stream.set_epoch(epoch) or list(stream) for epoch in range(3)]
     assert list(http.load(urls, shard_cache=cache, **order)) == epochs[0]
-    assert http.server.bytes_sent == kept(cache) == sum(map(len, shards))
+    assert http.server.bytes_sent == held(cache) == sum(map(len, shards))
     plain = http.load(urls, **order)
     assert [plain.set_epoch(epoch) or list(plain) for epoch in range(3)] == epochs
 
@@ -92,7 +98,7 @@ def test_no_byte_is_fetched_twice_and_no_row_changes(http, cache, order, compres
 def test_every_kind_of_host(remote, cache):
     urls = remote.put(*SHARDS)
     rows = list(remote.load(urls, shard_cache=cache))
-    assert kept(cache) == 4 * SIZE
+    assert held(cache) == 4 * SIZE
     remote.server.forget()
     assert list(remote.load(urls, shard_cache=cache)) == rows
     assert remote.server.bytes_sent < SIZE / 100  # S3 lists its folder, and sends a first byte.
@@ -109,7 +115,7 @@ def test_states_are_the_same_with_and_without_it(http, cache, order):
         assert keys(islice(passing, 37)) == rows[:37]
         states.append(json.dumps(stream.state_dict()))
         list(passing)
-        kept(cache)
+        held(cache)
     assert len(set(states)) == 1
     for folder in (cache, cache / "empty"):
         stream = http.load(urls, shard_cache=folder, **order)
@@ -124,7 +130,7 @@ def test_the_first_row_does_not_wait_for_the_shard(http, cache):
     assert http.server.bytes_sent <= 2_000_000
 
 
-def test_the_ranges_of_an_indexed_shard_are_kept(http, cache):
+def test_the_ranges_of_an_indexed_shard_are_cached(http, cache):
     urls = http.put(data := shard("a", 20, 1_000_000))
     assert main(["index", str(http.server.folder / "org/repo/000.tar")]) == 0
     stream = http.load(urls, shard_cache=cache, columns=["cls"])
@@ -160,13 +166,13 @@ def test_the_cache_of_a_repository_is_the_same_with_it(hub, cache):
 
 def test_a_cache_build_keeps_no_second_copy(http, cache):
     assert len(http.load(http.put(*SHARDS), streaming=False, shard_cache=cache)) == 120
-    assert kept(cache) == 0
+    assert held(cache) == 0
 
 
 def test_the_command_line(http, cache):
     command = ["verify", *http.put(*SHARDS), "--shard-cache", str(cache)]
     assert main([*command, "--shard-cache-size", "1GB"]) == main(command) == 0
-    assert http.server.bytes_sent == kept(cache) == 4 * SIZE
+    assert http.server.bytes_sent == held(cache) == 4 * SIZE
 
 
 def test_an_archive_in_parts(http, cache):
@@ -174,7 +180,7 @@ def test_an_archive_in_parts(http, cache):
         (http.server.folder / f"a.tar.{number:02d}").write_bytes(part)
     stream = http.load(http.server.url("a.tar.{00..01}"), shard_cache=cache)
     assert len(list(stream)) == 30
-    assert (downloaded(http, stream), kept(cache)) == (0, SIZE)
+    assert (downloaded(http, stream), held(cache)) == (0, SIZE)
 
 
 def test_ranges_equal_slices(http, tmp_path_factory):
@@ -198,7 +204,7 @@ def test_faults_on_the_way(http, cache, pauses, fault):
     http.server.faults = lambda request: fault
     assert b"".join(source_of(url, cache).open(500_000)) == SHARDS[0][500_000:]
     assert b"".join(source_of(url, cache).open()) == SHARDS[0]
-    assert kept(cache) == SIZE
+    assert held(cache) == SIZE
 
 
 def test_a_failing_host_is_no_failing_disk(http, cache, few_tries, recwarn):
@@ -223,41 +229,108 @@ def test_a_changed_shard_is_not_served_stale(remote, cache):
     remote.put(shard("a", seed=1))
     fresh = list(remote.load(urls))
     assert list(remote.load(urls, shard_cache=cache)) == fresh
-    assert kept(cache) == SIZE
-    with suppress(ShardError):  # Where tags are steady, a loaded dataset holds to its version.
-        assert list(loaded_before) == fresh
+    assert held(cache) == SIZE
+    with pytest.raises(ShardError, match="changed"):
+        list(loaded_before)
 
 
-def test_kept_blocks_are_not_spliced_with_a_new_version(http, cache):
+def test_cached_blocks_are_not_spliced_with_a_new_version(http, cache):
     (url,) = http.put(SHARDS[0])
     source_of(url, cache).read(0, 100)
     source = source_of(url, cache)
+    assert bytes(source.read(0, 100)) == SHARDS[0][:100]
     http.put(shard("a", seed=1))
     with pytest.raises(ShardError, match="changed"):
-        source.read(0, None)
+        source.read(100, None)
 
 
-def test_a_shard_in_use_outlasts_its_removal(http, cache):
-    urls = http.put(shard("a", 400))
-    rows = list(http.load(urls, shard_cache=cache))
-    kept(cache)
-    passing = iter(http.load(urls, shard_cache=cache))
-    next(passing)
-    list(http.load(http.put(SHARDS[1]), shard_cache=cache))
-    assert kept(cache) == SIZE
-    assert list(passing) == rows[1:]
+@pytest.mark.parametrize("old_answers", [1, 99])
+def test_bytes_are_cached_under_the_tag_that_came_with_them(http, cache, old_answers):
+    url, _ = http.put(new := shard("a", seed=1), SHARDS[0])
+    answer, left = http.server.answer, iter(range(old_answers))
+
+    def lagging(request):
+        is_old = request.method == "GET" and next(left, None) is not None
+        return answer(request._replace(path="/org/repo/001.tar") if is_old else request)
+
+    http.server.answer = lagging
+    assert bytes(source_of(url, cache).read(0, None)) == (new if old_answers == 1 else SHARDS[0])
+    http.server.answer = answer
+    assert bytes(source_of(url, cache).read(0, None)) == new
+
+
+def test_a_new_tag_for_the_same_bytes_does_not_stop_a_read(http, cache):
+    (url,) = http.put(SHARDS[0])
+    source = source_of(url, cache)
+    first = bytes(source.read(0, 200_000))
+    http.put(SHARDS[0])
+    assert first + b"".join(source.open(200_000)) == SHARDS[0]
+
+
+@pytest.mark.parametrize("period", [3, 10**6], ids=["mirrors", "moving"])
+def test_tags_that_vary(http, cache, pauses, period):
+    urls, numbers = http.put(*SHARDS[:2]), itertools.count()
+    expected = list(http.load(urls))
+    http.server.faults = lambda r: Fault(headers={"ETag": f'"{next(numbers) % period}"'})
+    stream = http.load(urls, shard_cache=cache)
+    assert list(stream) == list(stream) == expected
+    assert held(cache) <= 2 * SIZE
+
+
+def test_a_reader_outlasts_the_removal_of_its_entry(http, cache):
+    (url,) = http.put(SHARDS[0])
+    source_of(url, cache).read(0, None)
+    pieces = iter(source_of(url, cache).open())
+    first = next(pieces)
+    shutil.rmtree(cache)
+    assert first + b"".join(pieces) == SHARDS[0]
+    assert http.server.bytes_sent == 2 * SIZE - len(first)
 
 
 def test_addresses_differ_by_query_but_not_by_signature(http, cache):
     (url,) = http.put(SHARDS[0])
-    for query in ("id=1&X-Amz-Signature=s3cr3t", "id=1&sig=other", "id=2"):
+    for query in ("sp=train&X-Amz-Signature=s3cr3t", "sp=train&X-Amz-Signature=new", "sp=valid"):
         source_of(f"{url}?{query}", cache).read(0, None)
-    assert http.server.bytes_sent == kept(cache) == 2 * SIZE
-    assert "s3cr3t" not in str(list(cache.rglob("*")))
+    assert http.server.bytes_sent == held(cache) == 2 * SIZE
+    files = [path for path in cache.rglob("*") if path.is_file()]
+    assert not [path for path in files if b"s3cr3t" in bytes(path) + path.read_bytes()]
 
 
-def test_an_etag_on_get_only_will_do(http, cache):
-    http.server.faults = lambda r: Fault(headers={"ETag": None}) if r.method == "HEAD" else None
+def test_revisions_share_an_entry_only_if_their_bytes_are_equal(hub, cache):
+    def read(revision):
+        url = f"hf://datasets/org/repo@{revision}/000.tar"
+        return bytes(source_of(url, cache).read(0, None))
+
+    hub.put(SHARDS[0])
+    assert read("first") == read("readme") == SHARDS[0]
+    hub.put(SHARDS[1])
+    assert read("second") == SHARDS[1]
+    assert hub.server.bytes_sent == held(cache) == 2 * SIZE
+
+
+def test_shards_on_another_file_system_are_copied(tmp_path, cache):
+    if not os.path.isdir("/dev/shm") or os.stat("/dev/shm").st_dev == cache.stat().st_dev:
+        pytest.skip("needs a second file system")
+    (beside := tmp_path / "a.tar").write_bytes(SHARDS[0])
+    assert (len(list(ours(str(beside), streaming=True, shard_cache=cache))), held(cache)) == (30, 0)
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as mount:
+        path = Path(mount, "a.tar")
+        path.write_bytes(SHARDS[0])
+        stream = ours(str(path), streaming=True, shard_cache=cache)
+        rows, status = list(stream), path.stat()
+        assert (rows, held(cache)) == (list(ours(str(path), streaming=True)), SIZE)
+        # With its size and time restored, only a read of the original could see this edit.
+        path.write_bytes(SHARDS[1])
+        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+        assert list(stream) == rows
+        os.utime(path)
+        assert keys(stream)[0] == "b000"
+
+
+@pytest.mark.parametrize("time", [None, "Thu, 01 Jan 2026 00:00:00 GMT"])
+def test_an_etag_on_get_only_will_do(http, cache, time):
+    headers = {"GET": {"Last-Modified": time}, "HEAD": {"Last-Modified": time, "ETag": None}}
+    http.server.faults = lambda request: Fault(headers=headers[request.method])
     stream = http.load(http.put(*SHARDS), shard_cache=cache)
     list(stream)
     assert downloaded(http, stream) <= 4
@@ -267,7 +340,7 @@ def test_a_host_that_cannot_show_a_change_is_not_cached(http, cache):
     http.server.faults = lambda request: Fault(headers={"ETag": None})
     with pytest.warns(UserWarning, match="ETag") as caught:
         assert len(list(http.load(http.put(*SHARDS), shard_cache=cache))) == 120
-    assert (len(caught), kept(cache)) == (1, 0)
+    assert (len(caught), held(cache)) == (1, 0)
 
 
 def test_with_room_for_half_later_epochs_download_half(http, cache):
@@ -275,20 +348,20 @@ def test_with_room_for_half_later_epochs_download_half(http, cache):
     stream = http.load(urls, **options)
     list(stream)
     assert [downloaded(http, stream) for _ in range(2)] == [2 * SIZE] * 2
-    assert downloaded(http, http.load(urls[::-1], **options)) == kept(cache) == 2 * SIZE
+    assert downloaded(http, http.load(urls[::-1], **options)) == held(cache) == 2 * SIZE
 
 
 def test_only_shards_long_unused_make_way(http, cache):
     urls, options = http.put(*SHARDS), {"shard_cache": cache, "shard_cache_size": 2 * SIZE}
     list(http.load(urls[:2], **options))
-    kept(cache)
+    held(cache)
     foreign = [cache / "mine.tar", *(folder / "mine" for folder in cache.rglob("*/"))]
     for path in foreign:
         path.touch()
     age(cache, days=2)
     list(http.load(urls[0], **options))
     list(http.load(urls[2:], **options))
-    assert kept(cache) == 2 * SIZE
+    assert held(cache) == 2 * SIZE
     assert [downloaded(http, http.load(url, **options)) for url in urls] == [0, SIZE, 0, SIZE]
     assert all(path.exists() for path in foreign)
 
@@ -296,26 +369,62 @@ def test_only_shards_long_unused_make_way(http, cache):
 def test_a_lower_limit_holds_at_once(http, cache):
     urls = http.put(*SHARDS)
     list(http.load(urls, shard_cache=cache))
-    assert kept(cache) == 4 * SIZE
+    assert held(cache) == 4 * SIZE
     assert len(list(http.load(urls, shard_cache=cache, shard_cache_size=SIZE + 9))) == 120
-    assert kept(cache) == SIZE
+    assert held(cache) == SIZE
 
 
-def test_a_file_that_was_cut_short_is_fetched_again(http, cache):
-    urls = http.put(SHARDS[0])
-    rows = list(http.load(urls, shard_cache=cache))
-    kept(cache)
-    os.truncate(*cache.rglob("whole"), 5000)
-    assert list(http.load(urls, shard_cache=cache)) == rows
-    assert kept(cache) == SIZE
+def overwrite(path, offset, data):
+    with path.open("r+b") as file:
+        file.seek(offset)
+        file.write(data)
 
 
-def test_a_partial_file_from_before_a_restart_is_not_trusted(http, cache):
-    (url,) = http.put(SHARDS[0])
-    source_of(url, cache).read(0, 100)
-    next(cache.rglob("partial")).write_bytes(bytes(1 << 16))
-    age(cache, days=9000)
-    assert source_of(url, cache).read(0, None).tobytes() == SHARDS[0]
+DAMAGE = {
+    "one byte": (lambda entry: overwrite(entry / "data", 700_000, b"?"), BLOCK_SIZE),
+    "a hole": (lambda entry: overwrite(entry / "data", 0, bytes(BLOCK_SIZE + 9)), 2 * BLOCK_SIZE),
+    "cut short": (lambda entry: os.truncate(entry / "data", BLOCK_SIZE + 9), SIZE - BLOCK_SIZE),
+    "no data": (lambda entry: (entry / "data").unlink(), SIZE),
+    "a checksum": (lambda entry: overwrite(entry / "checksums", 8, b"????"), BLOCK_SIZE),
+    "no checksums": (lambda entry: (entry / "checksums").unlink(), SIZE),
+}
+
+
+@pytest.mark.parametrize(("damage", "cost"), DAMAGE.values(), ids=DAMAGE)
+def test_damaged_blocks_are_fetched_again_and_no_others(http, cache, recwarn, damage, cost):
+    stream = http.load(http.put(SHARDS[0]), shard_cache=cache, on_error="skip")
+    rows = list(stream)
+    held(cache)
+    damage(next(cache.rglob("data")).parent)
+    http.server.forget()
+    assert list(stream) == list(stream) == rows
+    assert http.server.bytes_sent == cost
+    assert not recwarn
+
+
+def test_a_new_entry_looks_at_no_more_of_a_full_folder_than_of_a_small_one(
+    tmp_path_factory, monkeypatch
+):
+    def admit(folder, name):
+        url = f"https://host/{name}.tar"
+        return folder.admit(folder.entry(url, Stat(10, "tag")), url)
+
+    def looks(count):
+        folder, seen = CacheFolder(tmp_path_factory.mktemp("shards"), 10 * count), []
+        assert all(admit(folder, number) for number in range(count))
+        assert not admit(folder, "the first without room makes the queue")
+        with monkeypatch.context() as patch:
+            for name in ("stat", "listdir", "scandir"):
+                call = getattr(os, name)
+                patch.setattr(os, name, lambda *a, call=call, **k: seen.append(a) or call(*a, **k))
+            assert not admit(folder, "refused")
+            refusal = len(seen)
+            age(folder.path, days=2)
+            del seen[refusal:]
+            assert admit(folder, "in place of the oldest")
+        return refusal, len(seen)
+
+    assert looks(200) == looks(5)
 
 
 def test_a_folder_that_cannot_be_made_gives_one_warning(http, cache):
@@ -325,12 +434,50 @@ def test_a_folder_that_cannot_be_made_gives_one_warning(http, cache):
     assert len(caught) == 1
 
 
-def test_the_layout_of_version_1(cache):
+def test_the_layout_of_version_2(cache):
     """Folders on users' disks have these names, so a change here needs a new version."""
-    url = "https://host/a.tar"
-    entry = CacheFolder(cache, None).entry(url, Stat(10240, '"tag"'))
-    name = "6ac7ab22269d0311d10b3efef9c538b9-d4d85bff85965272-10240"
-    assert entry == cache / "webdataset-shards-v1" / name
+    folder, url = CacheFolder(cache, None), "https://host/a.tar"
+    entry = folder.entry(url, Stat(9, '"tag"'))
+    assert folder.admit(entry, url)
+    entry.write(0, np.frombuffer(b"123456789", np.uint8))
+    path = cache / "webdataset-shards-v2/6ac7ab22269d0311d10b3efef9c538b9/d4d85bff85965272-9"
+    assert (path / "data").read_bytes() == b"123456789"
+    assert (path / "checksums").read_bytes() == (0xCBF43926).to_bytes(4, "little")
+
+
+def as_version_1(cache, url, **files):
+    name = name_in_shard_cache_v1(url, Storage(Access()).source(url).stat())
+    (entry := cache / "webdataset-shards-v1" / name).mkdir(parents=True)
+    for file, data in {"used": b"", **files}.items():
+        (entry / file).write_bytes(data)
+
+
+HOLE = SHARDS[0][:4096] + bytes(4096) + SHARDS[0][8192:]
+VERSION_1 = {
+    "whole": ({"whole": SHARDS[0]}, 0),
+    "with a hole": ({"whole": HOLE}, BLOCK_SIZE),
+    "cut short": ({"whole": SHARDS[0][: 2 * BLOCK_SIZE - 9]}, SIZE - BLOCK_SIZE),
+    "partial": ({"partial": HOLE, "blocks": b"\1\1\0\1"}, SIZE - 2 * BLOCK_SIZE),
+}
+
+
+@pytest.mark.parametrize(("files", "cost"), VERSION_1.values(), ids=VERSION_1)
+def test_an_entry_of_version_1_is_taken_over(http, cache, files, cost):
+    (url,) = http.put(SHARDS[0])
+    as_version_1(cache, url, **files)
+    assert bytes(source_of(url, cache, SIZE).read(0, None)) == SHARDS[0]
+    assert (http.server.bytes_sent, held(cache)) == (cost, SIZE)
+    assert not list(cache.glob("webdataset-shards-v1/*"))
+
+
+def test_entries_of_version_1_count_and_make_way(http, cache):
+    urls = http.put(*SHARDS[:2])
+    as_version_1(cache, urls[0], whole=SHARDS[0])
+    source_of(urls[1], cache, SIZE).read(0, None)
+    assert held(cache) == 0
+    age(cache, days=2)
+    source_of(urls[1], cache, SIZE).read(0, None)
+    assert (held(cache), list(cache.rglob("whole"))) == (SIZE, [])
 
 
 @pytest.mark.parametrize(

@@ -12,9 +12,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.servers import Fault
-from tests.storage.test_cache import SHARDS, SIZE, cache, kept, shard, source_of  # noqa: F401
+from tests.storage.cache_faults import FAULTS, run
+from tests.storage.test_cache import SHARDS, SIZE, cache, held, shard, source_of  # noqa: F401
 from tests.support import keys
-from webdataset_builder._storage import cache_filling
+from webdataset_builder._storage.cache import shards
 
 # ruff: noqa: F811
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
@@ -32,7 +33,7 @@ def start(work):
 
 def wait_for_bytes(cache, count):
     deadline = time.monotonic() + 30
-    while sum(path.stat().st_size for path in cache.rglob("partial")) < count:
+    while held(cache) < count:
         assert time.monotonic() < deadline
         time.sleep(0.005)
 
@@ -57,7 +58,7 @@ def test_ranks_share_the_limit(http, cache):
     options |= {"shard_cache": cache, "shard_cache_size": 2 * SIZE}
     jobs = [start(lambda r=rank: list(http.load(urls, rank=r, **options))) for rank in range(3)]
     assert [result() for _, result in jobs] == expected
-    assert len(list(cache.glob("*/*/"))) == 2
+    assert len(list(cache.glob("*/*/*/used"))) == 2
 
 
 def test_workers_fill_it_and_read_it(hub, cache):
@@ -84,7 +85,7 @@ def test_a_forked_child_can_go_on_with_the_parents_pass(http, cache):
 
 
 def test_a_killed_download_is_taken_up_where_it_stopped(http, cache, monkeypatch):
-    monkeypatch.setattr(cache_filling, "STALL", 600)  # Only its death may end the wait.
+    monkeypatch.setattr(shards, "STALL", 600)  # Only its death may end the wait.
     (url,) = http.put(SHARDS[0])
     source_of(url, cache)
     http.server.script(Fault(), Fault(cut=8 << 16, stall=True))
@@ -97,7 +98,8 @@ def test_a_killed_download_is_taken_up_where_it_stopped(http, cache, monkeypatch
     assert http.server.bytes_sent == SIZE
 
 
-def test_a_frozen_process_blocks_nobody(http, cache):
+def test_a_frozen_process_blocks_nobody(http, cache, monkeypatch):
+    monkeypatch.setattr(shards, "STALL", 0.2)
     (url,) = http.put(SHARDS[0])
     http.server.script(Fault(), Fault(cut=8 << 16, stall=True))
     frozen, _ = start(lambda: source_of(url, cache).read(0, None))
@@ -121,9 +123,7 @@ def test_a_reader_far_ahead_of_a_download_does_not_wait_for_it(http, cache):
     slow.kill()
 
 
-def test_threads_that_overtake_one_another(http, cache, monkeypatch):
-    """Nobody waits for another's download here, so downloads keep running into each other."""
-    monkeypatch.setattr(cache_filling, "NEAR", 0)
+def test_threads_that_run_into_one_another(http, cache):
     (url,) = http.put(data := random.Random(0).randbytes(6_000_000))
 
     def read(start):
@@ -131,27 +131,17 @@ def test_threads_that_overtake_one_another(http, cache, monkeypatch):
 
     with ThreadPoolExecutor(8) as pool:
         assert all(pool.map(read, range(0, len(data), 400_000)))
-    assert kept(cache) == len(data)
+    assert held(cache) == len(data)
 
 
-def test_kills_at_any_moment(http, tmp_path_factory):
-    urls, chance = http.put(*SHARDS), random.Random(0)
-
-    def read(folder):
-        return [b"".join(source_of(url, folder).open()) for url in urls]
-
-    began = time.monotonic()
-    assert start(lambda: read(tmp_path_factory.mktemp("shards")) == SHARDS)[1]()
-    duration = time.monotonic() - began
-    for _ in range(5):
-        folder = tmp_path_factory.mktemp("shards")
-        for _ in range(2):
-            victim, _ = start(lambda folder=folder: read(folder) and None)
-            time.sleep(chance.uniform(0, duration))
-            victim.kill()
-            victim.join()
-            assert all(path.read_bytes() in SHARDS for path in folder.rglob("whole"))
-        assert read(folder) == SHARDS
+@pytest.mark.parametrize("fault", FAULTS)
+def test_eight_processes_under_faults(http, cache, fault):
+    outcome = run(http, cache, SHARDS, fault, seed=0)
+    assert outcome.wrong_reads == 0
+    assert outcome.peak <= outcome.limit
+    assert outcome.faults or fault in ("none", "limit")
+    if fault == "none":
+        assert outcome.fetched == 4 * SIZE
 
 
 def test_a_full_disk_turns_it_off_with_one_warning(http, cache):
@@ -169,4 +159,4 @@ def test_a_full_disk_turns_it_off_with_one_warning(http, cache):
     is_right, (message,) = start(job)[1]()
     assert is_right
     assert str(cache) in message
-    assert kept(cache) == 0
+    assert held(cache) == 0

@@ -1,4 +1,4 @@
-"""One suite of network faults, over HTTP, the Hub's stand-in and S3."""
+"""One suite of network faults, over HTTP, the Hub, S3, GCS and Azure."""
 
 import gzip
 import lzma
@@ -65,7 +65,7 @@ def test_a_stream_recovers(remote, faults):
     assert not left
 
 
-@pytest.mark.parametrize("source", ["http", "s3"])
+@pytest.mark.parametrize("source", ["http", "s3", "gcs", "azure"])
 def test_a_cached_load_recovers(request, source):
     remote = request.getfixturevalue(source)
     faults = [fault for faults in RECOVERABLE.values() for fault in faults if fault.cut is not None]

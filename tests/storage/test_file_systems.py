@@ -1,4 +1,4 @@
-"""What is particular to S3, and to the file systems that have no transport of their own."""
+"""What is particular to each cloud, and to the file systems that have no transport of their own."""
 
 import io
 import zipfile
@@ -8,10 +8,10 @@ import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
-from tests.servers import Fault
+from tests.servers import Fault, Server, running
 from tests.support import keys, ours, tar_bytes
 from webdataset_builder import ShardError
-from webdataset_builder._errors import AccessError
+from webdataset_builder._errors import AccessError, TransferError
 from webdataset_builder._storage.access import Access
 from webdataset_builder._storage.storage import Storage
 
@@ -45,6 +45,64 @@ def test_s3_names_expired_credentials(s3, pauses):
     s3.server.faults = lambda request: s3_error(400, "ExpiredToken")
     with pytest.raises(AccessError, match=r"000\.tar.*ExpiredToken.*Renew"):
         s3.load(s3.put(b"data"))
+    assert not pauses
+
+
+def source_on(remote, url):
+    return Storage(Access(storage_options=remote.options["storage_options"] or {})).source(url)
+
+
+def test_s3_names_an_expired_login_at_once(s3, pauses, tmp_path, monkeypatch):
+    (config := tmp_path / "config").write_text("[profile old]\ncredential_process = false\n")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(config))
+    options = {"endpoint_url": s3.front.origin, "profile": "old"}
+    with pytest.raises(AccessError, match=r"000\.tar.*retrieving credentials.*Log in"):
+        s3.load(s3.put(b"data"), storage_options=options)
+    assert not pauses
+
+
+def test_s3_gets_the_config_kwargs_of_fsspecs_configuration(s3, monkeypatch):
+    configured = {"config_kwargs": {"user_agent_extra": "configured"}}
+    monkeypatch.setitem(fsspec.config.conf, "s3", configured)
+    source_on(s3, *s3.put(b"data")).stat()
+    assert s3.server.requests[0].headers["User-Agent"].endswith("configured")
+
+
+@pytest.mark.parametrize("cloud", ["s3", "gcs", "azure"])
+def test_a_bad_certificate_is_reported_at_once(request, tmp_path, tls, pauses, cloud):
+    remote = request.getfixturevalue(cloud)
+    server = Server(tmp_path)
+    server.use_tls(*tls)
+    options = {
+        name: value.replace(remote.front.origin, server.origin)
+        for name, value in remote.front.storage_options.items()
+    }
+    with running(server), pytest.raises(TransferError, match=r"a\.tar.*certificate"):
+        Storage(Access(storage_options=options)).source(remote.front.url("a.tar")).stat()
+    assert not pauses
+
+
+def test_gcs_takes_an_edit_of_metadata_for_no_change(gcs):
+    source = source_on(gcs, *gcs.put(b"data"))
+    assert bytes(source.read(0, 2)) == b"da"
+    gcs.server.metageneration += 1
+    assert bytes(source.read(2, 4)) == b"ta"
+
+
+def test_gcs_gets_the_token_and_the_project_that_pays(gcs):
+    from google.oauth2.credentials import Credentials
+
+    gcs.options["storage_options"] |= {"token": Credentials("dummy"), "requester_pays": "mine"}
+    source_on(gcs, *gcs.put(b"data")).stat()
+    (request,) = gcs.server.requests
+    assert request.headers["Authorization"] == "Bearer dummy"
+    assert request.query == "alt=media&userProject=mine"
+
+
+def test_azure_names_a_wrong_key_at_once(azure, pauses):
+    azure.server.KEY = b"renewed"
+    with pytest.raises(AccessError, match=r"000\.tar.*403.*AuthenticationFailed"):
+        source_on(azure, *azure.put(b"data")).stat()
     assert not pauses
 
 

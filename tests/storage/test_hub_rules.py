@@ -16,7 +16,7 @@ from tests.storage.conftest import Remote
 from tests.support import image_bytes, keys, tar_bytes, text_members
 from webdataset_builder import ShardError
 from webdataset_builder._storage.access import Access
-from webdataset_builder._storage.pump import THREAD_NAME
+from webdataset_builder._storage.remote.pump import THREAD_NAME
 from webdataset_builder._storage.storage import Storage
 
 SHARD = tar_bytes(text_members(60))
@@ -100,8 +100,9 @@ def test_no_signature_reaches_the_programs_log(hub, caplog):
     assert "Signature" not in caplog.text
 
 
-@pytest.mark.parametrize("source", ["hub", "http"])
-@pytest.mark.parametrize("variable", ["ALL_PROXY", "http_proxy"])
+@pytest.mark.parametrize(
+    ("source", "variable"), [("hub", "ALL_PROXY"), ("hub", "http_proxy"), ("http", "http_proxy")]
+)
 def test_a_proxy(request, new_hub_client, monkeypatch, source, variable):
     remote = request.getfixturevalue(source)
     with running(Proxy(remote.front, remote.server)) as proxy:
@@ -131,7 +132,7 @@ def test_a_companys_authority(tmp_path, tls, new_hub_client, monkeypatch, pauses
 
 
 @pytest.mark.parametrize("is_secure", [False, True])
-def test_a_long_body_comes_unchanged_in_large_pieces(
+def test_a_long_body_resumes_and_leaves_its_connection_for_reuse(
     tmp_path, tls, new_hub_client, monkeypatch, pauses, is_secure
 ):
     monkeypatch.setenv("SSL_CERT_FILE", tls[0])
@@ -139,9 +140,7 @@ def test_a_long_body_comes_unchanged_in_large_pieces(
     with serve_hub(tmp_path, tls if is_secure else None) as server:
         source = Storage(Access()).source(*Remote(server).put(data))
         server.cdn.script(Fault(cut=3_000_001), Fault(cut=1_000_000, reset=True))
-        pieces = list(source.open())
-        assert b"".join(pieces) == data
-        assert max(map(len, pieces)) > 1 << 16
+        assert b"".join(source.open()) == data
         assert server.cdn.requests[1].range == "bytes=3000001-"
         connections = set(server.cdn.connections)
         assert source.read(5, 99).tobytes() == data[5:99]

@@ -5,11 +5,17 @@ import os
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 
 from tests.servers import Fault
 from tests.support import keys, tar_bytes
+from webdataset_builder._storage.access import Access
+from webdataset_builder._storage.cache.folder import CacheFolder
+from webdataset_builder._storage.remote.transport import SILENCE_IN_BODY
+from webdataset_builder._storage.storage import Storage
+from webdataset_builder._threads import Pool, Stopped
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 
@@ -30,7 +36,7 @@ def client_threads():
     )
 
 
-@pytest.mark.parametrize("source", ["http", "s3"])
+@pytest.mark.parametrize("source", ["http", "s3", "gcs", "azure"])
 def test_a_break_leaves_nothing(request, source):
     remote = request.getfixturevalue(source)
     before, others = client_threads(), set(remote.server.connections)
@@ -42,6 +48,31 @@ def test_a_break_leaves_nothing(request, source):
         break
     remote.server.wait_until(lambda: remote.server.connections <= others)
     assert client_threads() == before
+
+
+WAITS = {"silence": Fault(cut=9, stall=True), "pause": Fault(503, {"Retry-After": "600"})}
+
+
+@pytest.mark.parametrize("fault", WAITS.values(), ids=WAITS)
+@pytest.mark.parametrize("way", ["direct", "shard cache", "download"])
+def test_leaving_a_pool_ends_its_waits_for_a_host(http, tmp_path, way, fault):
+    (url,) = http.put(SHARDS[0])
+    http.server.faults = lambda request: fault if request.method == "GET" else None
+    cache = CacheFolder(tmp_path / "cache", None) if way == "shard cache" else None
+    storage = Storage(Access(shard_cache=cache))
+
+    def read():
+        if way == "download":
+            storage.download(url, tmp_path / "copy", force=False)
+        return storage.source(url).read(0, None)
+
+    with Pool(2) as pool:
+        tasks = [pool.submit(read) for _ in range(2)]
+        http.server.wait_until(lambda: any(r.method == "GET" for r in http.server.requests))
+        left = time.monotonic()
+    assert time.monotonic() - left < SILENCE_IN_BODY / 2
+    assert all(task.cancelled() or isinstance(task.exception(), Stopped) for task in tasks)
+    assert not (tmp_path / "copy").exists()
 
 
 def test_a_forked_child_can_go_on_with_the_parents_pass(remote):

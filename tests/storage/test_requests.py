@@ -82,6 +82,19 @@ def test_ranges_equal_slices(remote, pauses, ignore_range):
     assert list(map(bytes, source.read_ranges(wanted))) == [data[a:b] for a, b in wanted]
 
 
+def test_ranges_fetch_what_is_asked(remote):
+    data = blobs(64)
+    source = source_of(remote, *remote.put(data))
+    wanted = [(start, start + 1000) for start in range(0, len(data) - 1000, 400_000)]
+    assert list(map(bytes, source.read_ranges(wanted))) == [data[a:b] for a, b in wanted]
+    assert remote.server.bytes_sent == 1000 * len(wanted)
+
+
+def test_an_empty_file(remote):
+    source = source_of(remote, *remote.put(b""))
+    assert (source.stat().size, b"".join(source.open())) == (0, b"")
+
+
 def resumed(load, after):
     """The rows that follow a state, and a function that reads them from a new stream."""
     stream = load()
@@ -140,7 +153,7 @@ def test_a_host_that_refuses_head(http, streaming, status):
     assert len(list(http.load(http.put(SMALL), streaming=streaming))) == 3
 
 
-@pytest.mark.parametrize("source", ["http", "s3"])
+@pytest.mark.parametrize("source", ["http", "s3", "gcs", "azure"])
 def test_a_download_is_reused_until_the_shard_changes(request, source):
     remote = request.getfixturevalue(source)
     urls = remote.put(SMALL)

@@ -15,8 +15,7 @@ from .._index.scan import scan
 from .._index.shard import Shard
 from .._progress import progress
 from .._reader.reader import Reader
-from .._storage.local import LocalPieces
-from .._storage.source import Range, Source
+from .._storage.source import PlainSource, Range, Source
 from .._storage.storage import threads_for
 from .._storage.volumes import blame_shard
 from .._subset.sides import Sides
@@ -130,8 +129,8 @@ class _Head:
     def __getattr__(self, name: str) -> object:
         return getattr(self._source, name)
 
-    def open(self, start: int = 0) -> LocalPieces:
-        return LocalPieces(self, start)  # type: ignore[arg-type]
+    def open(self, start: int = 0) -> object:
+        return PlainSource.open(self, start)  # type: ignore[arg-type]
 
     def read(self, start: int, stop: int | None) -> Bytes:
         return self._head[start:stop]

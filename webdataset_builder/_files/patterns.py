@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from itertools import chain
 
-from braceexpand import braceexpand
+import bracex
 
 from .._errors import MissingShardError, public_url
 from .._storage.access import Access, protocol_of
@@ -19,7 +19,6 @@ MOST_NAMES = 1_000_000
 # In a chain of fsspec, these name a file inside the one that follows the `::`.
 _WRAPPERS = ("zip", "tar", "gzip", "bz2", "xz", "zstd", "lz4", "libarchive", "dir")
 _ENDS_A_PATTERN = re.compile(rf"{ARCHIVE}[^/]*$", re.IGNORECASE)
-_NUMBERS = r"\{(-?\d{1,99})\.\.(-?\d{1,99})(?:\.\.-?(\d{1,99}))?\}"
 _LETTERS = re.compile(r"\{([a-z]{2,3})\.\.([a-z]{2,3})\}")
 
 
@@ -33,13 +32,18 @@ def expand(pattern: str | os.PathLike[str]) -> list[str]:
         )
     if not re.search("{|::", pattern) or os.path.exists(pattern):
         return [pattern]
-    listed = [_LETTERS.sub(_as_list, each) for each in _listed(pattern)]
-    if (count := sum(map(_count, listed))) > MOST_NAMES:
+    names: list[str] = []
+    try:
+        for each in _listed(pattern):
+            # A backslash parts the folders of a Windows path, and escapes nothing.
+            escaped = _LETTERS.sub(_as_list, each).replace("\\", "\\\\")
+            names += bracex.expand(escaped, limit=max(1, MOST_NAMES - len(names)))
+    except bracex.ExpansionLimitException:
         raise ValueError(
-            f"{public_url(pattern)!r} stands for {count:,} names, and the limit is "
-            f"{MOST_NAMES:,}. Check its ranges, or write a glob such as '*.tar'."
-        )
-    return [name for each in listed for name in braceexpand(each, escape=False)]
+            f"{public_url(pattern)!r} stands for too many names: the limit is {MOST_NAMES:,}. "
+            "Check its ranges, or write a glob such as '*.tar'."
+        ) from None
+    return names
 
 
 def _listed(pattern: str) -> list[str]:
@@ -55,29 +59,9 @@ def _listed(pattern: str) -> list[str]:
 
 
 def _as_list(letters: re.Match[str]) -> str:
-    """`split` counts "aa", "ab" and so on, while `braceexpand` knows only single letters."""
+    """`split` counts "aa", "ab" and so on, while `bracex` knows only single letters."""
     names = counters(letters[1], letters[2])
     return names[0] if len(names) == 1 else f"{{{','.join(names)}}}"
-
-
-def _count(pattern: str) -> int:
-    """The names that braces stand for, without making them."""
-    # For each open brace, the names of its finished alternatives and of its present one.
-    levels = [[0, 1]]
-    for token in re.finditer(rf"{_NUMBERS}|\{{[a-zA-Z]\.\.[a-zA-Z]\}}|[{{,}}]", pattern):
-        text = token[0]
-        if token[1]:
-            levels[-1][1] *= abs(int(token[2]) - int(token[1])) // (int(token[3] or 1) or 1) + 1
-        elif len(text) > 1:
-            levels[-1][1] *= abs(ord(text[-2]) - ord(text[1])) + 1
-        elif text == "{":
-            levels.append([0, 1])
-        elif len(levels) > 1 and text == ",":
-            levels[-1] = [sum(levels[-1]), 1]
-        elif len(levels) > 1:
-            inner = sum(levels.pop())
-            levels[-1][1] *= inner
-    return levels[0][1]
 
 
 def is_literal(url: str) -> bool:

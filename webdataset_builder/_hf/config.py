@@ -6,8 +6,7 @@ from typing import Any
 import datasets
 
 from .._options import OPTION_NAMES, Options
-from .._storage.access import Access
-from .._storage.retries import Patience
+from .._storage.access import Access, Patience
 
 # The options that a folder's cache is named after even at their defaults, as in version 1.
 _ALWAYS_NAMED = [

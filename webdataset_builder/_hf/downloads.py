@@ -2,9 +2,8 @@
 
 import posixpath
 import re
-import threading
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import as_completed
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +12,10 @@ from tqdm.auto import tqdm
 
 from .._errors import logger, public_url
 from .._storage.access import protocol_of
-from .._storage.download import download
+from .._storage.identity import address_of
 from .._storage.storage import Storage, path_of
 from .._storage.volumes import volumes_of
+from .._threads import Pool
 from . import internals
 
 PARALLEL_DOWNLOADS = 8
@@ -44,22 +44,15 @@ def _in_hub_cache(urls: list[str], dl_manager: Any) -> dict[str, str]:
 
 def _downloaded(urls: list[str], storage: Storage, config: Any) -> dict[str, str]:
     folder = Path(config.cache_dir or datasets.config.DOWNLOADED_DATASETS_PATH).absolute()
-    abandoned = threading.Event()
 
-    def fetch(url: str) -> tuple[str, str]:
-        # Errors name the copy, so it bears the shard's name.
+    def fetch(url: str) -> None:
         name = re.sub(r"(?a)[^\w.{}-]", "_", posixpath.basename(public_url(url)))[-100:]
-        path = folder / f"{internals.hash_url_to_filename(url)}-{name}"
-        download(storage.uncached(url), path, config.force_download, abandoned)
-        return url, str(path)
+        path = folder / f"{internals.hash_url_to_filename(address_of(url))}-{name}"
+        storage.download(url, path, config.force_download)
 
     is_quiet = datasets.are_progress_bars_disabled() or None
-    pool = ThreadPoolExecutor(PARALLEL_DOWNLOADS, "webdataset_builder")
-    try:
+    with Pool(PARALLEL_DOWNLOADS) as pool:
         done = as_completed([pool.submit(fetch, url) for url in urls])
-        shown = tqdm(done, "Downloading shards", len(urls), disable=is_quiet)
-        return dict(future.result() for future in shown)
-    finally:
-        # An error or Ctrl-C does not wait for the other downloads.
-        abandoned.set()
-        pool.shutdown(cancel_futures=True)
+        for future in tqdm(done, "Downloading shards", len(urls), disable=is_quiet):
+            future.result()
+    return {url: storage.downloads[url] for url in urls}

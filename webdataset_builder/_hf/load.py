@@ -16,8 +16,7 @@ from .._files.patterns import expand, folder_of, is_literal
 from .._options import OPTION_NAMES, Options
 from .._plan.draft import Draft
 from .._storage.access import protocol_of
-from .._storage.hub_blobs import HubBlobs
-from .._storage.retries import retried
+from .._storage.remote.transport import retried
 from .._storage.storage import Storage
 from .._threads import PARALLEL_REQUESTS, ordered_map
 from . import internals
@@ -57,10 +56,9 @@ def load(data_files: Any, **kwargs: Any) -> Any:
 
 def _resolve(patterns: list[Any], base_path: str, download_config: Any) -> Any:
     storage = Storage(access_with(download_config.token, download_config.storage_options))
-    blobs = HubBlobs(storage)
 
     def identity(url: str) -> tuple[str]:
-        if blob := blobs.id_of(url):
+        if blob := storage.hub_digest(url):
             return (blob,)
         size, tag = storage.source(url).former_stat()  # It names caches that already exist.
         return (tag or str(size),)

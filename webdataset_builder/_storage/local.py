@@ -3,26 +3,24 @@
 import mmap
 import os
 import sys
-from collections.abc import Generator, Iterator, Sequence
 from io import FileIO
 
 import numpy as np
 
 from .._errors import AccessError, MissingShardError
 from .._tar.buffers import Bytes
-from .source import READ_AHEAD, OneStat, Range, Source, Stat, changed
+from .source import PlainSource, Stat, changed
 
 # Below this, a copy costs less than a mapping.
 SMALLEST_MAP = 1 << 18
-PIECE = 1 << 18
 
 
-class LocalFile(OneStat):
+class LocalFile(PlainSource):
     seeks_freely = True
-    ignores_ranges = False
 
-    def __init__(self, url: str, use_mmap: bool = True) -> None:
-        self.url = url
+    def __init__(self, url: str, use_mmap: bool = True, path: str | None = None) -> None:
+        """`path` is where a copy lies, if the `url` is a remote one."""
+        self.url, self._path = url, path or url.removeprefix("file://")
         self._use_mmap = use_mmap
         # Mapped bytes cost nothing until they are touched.
         self.seek_cost = sys.maxsize if use_mmap else 4 << 10
@@ -43,22 +41,15 @@ class LocalFile(OneStat):
             raise changed(self.url)
         return data
 
-    def read_ranges(
-        self, ranges: Sequence[Range], read_ahead: int = READ_AHEAD
-    ) -> Generator[Bytes, None, None]:
-        return (self.read(start, stop) for start, stop in ranges)
-
-    def open(self, start: int = 0, read_ahead: int = READ_AHEAD) -> "LocalPieces":
-        return LocalPieces(self, start)
-
     def _open(self) -> tuple[FileIO, int]:
         try:
-            file = FileIO(self.url.removeprefix("file://"))
+            file = FileIO(self._path)
         except (FileNotFoundError, IsADirectoryError):
             remedy = "Check the path; if the shard was moved, load it from its new place"
-            raise MissingShardError("there is no such file", remedy, shard=self.url) from None
+            raise MissingShardError("there is no such file", remedy, shard=self._path) from None
         except PermissionError:
-            raise AccessError("access is denied", "Check its permissions", shard=self.url) from None
+            remedy = "Check its permissions"
+            raise AccessError("access is denied", remedy, shard=self._path) from None
         status = os.fstat(file.fileno())
         stat = Stat(status.st_size, str(status.st_mtime_ns))
         if self._stat not in (None, stat):
@@ -66,21 +57,6 @@ class LocalFile(OneStat):
             raise changed(self.url)
         self._stat = stat
         return file, status.st_size
-
-
-class LocalPieces:
-    has_unproven_end = False
-
-    def __init__(self, source: Source, start: int) -> None:
-        self._source, self.position = source, start
-
-    def __iter__(self) -> Iterator[bytes]:
-        while piece := self._source.read(self.position, self.position + PIECE).tobytes():
-            self.position += len(piece)
-            yield piece
-
-    def close(self) -> None:
-        """No file stays open between two pieces."""
 
 
 def read_from(file: FileIO, start: int, count: int, use_mmap: bool) -> Bytes:

@@ -3,15 +3,18 @@
 import io
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Sequence
+from itertools import count, takewhile
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from .._errors import ShardError
 from .._tar.buffers import Bytes
+from .._threads import check_stop
 
 # The bytes that a download may receive before they are asked for.
 READ_AHEAD = 8 << 20
+PIECE = 1 << 18
 
 Range = tuple[int, int | None]
 """Start and stop. A stop of None, or one past the end, reads to the end."""
@@ -20,7 +23,7 @@ Range = tuple[int, int | None]
 class Stat(NamedTuple):
     size: int | None
     tag: str | None
-    """Changes when the file does: an ETag or a time of modification."""
+    """The name of this version of the file: an ETag, a generation or a time of modification."""
 
 
 class Pieces(Protocol):
@@ -57,7 +60,7 @@ class Source(Protocol):
         """Whether each read has proved to start from the first byte, whatever it asks for."""
 
     def former_stat(self) -> Stat:
-        """The `stat` as the first release knew it. Its indexes and references are keyed by that."""
+        """The `stat` with the tag that earlier releases went by. Only `identity.py` needs it."""
 
     def answers_to(self, fits: Callable[[Stat], bool]) -> bool:
         """Whether `fits` accepts any `Stat` that this version of the file has, as at a mirror."""
@@ -70,17 +73,51 @@ class Source(Protocol):
     def open(self, start: int = 0, read_ahead: int = READ_AHEAD) -> Pieces: ...
 
 
-class OneStat(ABC):
-    """The base of a source whose `stat` is the only one that its file has ever been known by."""
+class PlainSource(ABC):
+    """The base of a source that has one `stat`, and reads a range as well alone as in company."""
+
+    @property
+    def ignores_ranges(self) -> bool:
+        return False
 
     @abstractmethod
     def stat(self) -> Stat: ...
+
+    @abstractmethod
+    def read(self, start: int, stop: int | None) -> Bytes: ...
 
     def former_stat(self) -> Stat:
         return self.stat()
 
     def answers_to(self, fits: Callable[[Stat], bool]) -> bool:
         return fits(self.stat())
+
+    def read_ranges(
+        self, ranges: Sequence[Range], read_ahead: int = READ_AHEAD
+    ) -> Generator[Bytes, None, None]:
+        return (self.read(start, stop) for start, stop in ranges)
+
+    def open(self, start: int = 0, read_ahead: int = READ_AHEAD) -> Pieces:
+        pieces = (self.read(at, at + PIECE).tobytes() for at in count(start, PIECE))
+        return CountedPieces(takewhile(len, pieces), start, pieces.close)
+
+
+class CountedPieces:
+    """`Pieces` from an iterator whose end is the file's."""
+
+    has_unproven_end = False
+
+    def __init__(self, pieces: Iterator[bytes], start: int, close: Callable[[], None]) -> None:
+        self._pieces, self.position, self._close = pieces, start, close
+
+    def __iter__(self) -> Iterator[bytes]:
+        for piece in self._pieces:
+            check_stop()
+            self.position += len(piece)
+            yield piece
+
+    def close(self) -> None:
+        self._close()
 
 
 def concatenated(contents: Sequence[Bytes]) -> Bytes:
@@ -91,6 +128,10 @@ def concatenated(contents: Sequence[Bytes]) -> Bytes:
 def changed(url: str) -> ShardError:
     remedy = "Load the dataset again once nothing writes to it"
     return ShardError("the file changed while it was being read", remedy).in_shard(url)
+
+
+class OtherVersion(Exception):
+    """A source that must give the bytes of one tag is only offered those of others."""
 
 
 class RangeFile(io.RawIOBase):
@@ -118,10 +159,10 @@ class RangeFile(io.RawIOBase):
     def readall(self) -> bytes:
         return bytes(self._next(self.size))
 
-    def _next(self, count: int) -> memoryview:
-        count = min(count, self.size - self._at)
-        if count <= 0:
+    def _next(self, most: int) -> memoryview:
+        stop = min(self._at + most, self.size)
+        if stop <= self._at:
             return memoryview(b"")
-        data = self._read(self._start + self._at, self._start + self._at + count)
+        data = self._read(self._start + self._at, self._start + stop)
         self._at += len(data)
         return data.data

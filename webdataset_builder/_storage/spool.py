@@ -4,7 +4,7 @@ import os
 import socket
 import sys
 import tempfile
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO
@@ -12,11 +12,11 @@ from typing import IO
 import numpy as np
 
 from .._tar.buffers import Bytes
-from .local import LocalPieces, mapped
-from .source import READ_AHEAD, OneStat, Range, Stat
+from .local import mapped
+from .source import PlainSource, Stat
 
 
-class Spool(OneStat):
+class Spool(PlainSource):
     """The file has no name, so it vanishes when its last reader closes it or is killed."""
 
     seeks_freely = True
@@ -64,14 +64,6 @@ class Spool(OneStat):
     def read(self, start: int, stop: int | None) -> Bytes:
         count = (self._size if stop is None else min(stop, self._size)) - start
         return mapped(self._file.fileno(), start, count) if count > 0 else np.empty(0, np.uint8)
-
-    def read_ranges(
-        self, ranges: Sequence[Range], read_ahead: int = READ_AHEAD
-    ) -> Generator[Bytes, None, None]:
-        return (self.read(start, stop) for start, stop in ranges)
-
-    def open(self, start: int = 0, read_ahead: int = READ_AHEAD) -> LocalPieces:
-        return LocalPieces(self, start)
 
 
 def _identity(file: str | int) -> str:

@@ -2,38 +2,60 @@
 
 import os
 from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from .._errors import public_url
 from .._threads import PARALLEL_REQUESTS, thread_count
 from .access import Access, protocol_of
-from .cached import CachedFile
+from .cache.copies import download
+from .cache.shards import CachedFile
 from .local import LocalFile
-from .remote import RemoteFile
-from .retries import retried
+from .remote.file import RemoteFile
+from .remote.transport import Response, retried
 from .source import Source
-from .transport import Response
 from .volumes import JoinedFile, volumes_of
 
 
 class Storage:
-    """Keeps each remote file it has met, and so its identity and its signed address."""
+    """Remembers each remote file it has met, and so its version and its signed address."""
 
     def __init__(self, access: Access, use_mmap: bool = True) -> None:
         self.access, self._use_mmap = access, use_mmap
+        self.downloads: dict[str, str] = {}
+        """The paths of copies that are read in place of remote files, by those files' URLs."""
         self._remote: dict[str, RemoteFile] = {}
         self._joined: dict[str, JoinedFile] = {}
+        self._hub_listings: dict[str, dict[str, dict[str, Any]]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Storage, (self.access, self._use_mmap)
+        return Storage, (self.access, self._use_mmap), {"downloads": self.downloads}
 
     def source(self, url: str) -> Source:
-        folder = self.access.shard_cache
-        if folder and volumes_of(url):
+        if path := self.downloads.get(url):
+            return LocalFile(url, self._use_mmap, path)
+        if not (folder := self.access.shard_cache):
+            return self.uncached(url)
+        if volumes_of(url):
             return JoinedFile(url, self.source)
-        if folder and not is_local(url) and folder.can_keep(url, self.remote(url).version()):
-            return CachedFile(self.remote(url), folder, self._use_mmap)
-        return self.uncached(url)
+        origin = exact = self.uncached(url)
+        if isinstance(origin, RemoteFile):
+            version = origin.version()
+            exact = origin.held_to(version.tag)
+        elif folder.lies_apart_from(url.removeprefix("file://")):
+            version = origin.stat()
+        else:
+            return origin
+        entry = folder.entry(url, version)
+        return CachedFile(origin, exact, version, folder, entry) if entry else origin
+
+    def download(self, url: str, path: Path, force: bool) -> None:
+        """From now on, the file is read from an up-to-date copy at `path`."""
+        origin = self.uncached(url)
+        exact = origin.held_to(origin.stat().tag) if isinstance(origin, RemoteFile) else origin
+        download(origin, exact, path, force)
+        self.downloads[url] = str(path)
 
     def uncached(self, url: str) -> Source:
         """For what is read only once, or is kept elsewhere."""
@@ -48,7 +70,7 @@ class Storage:
 
     def free_size(self, url: str) -> int | None:
         """The size of a file, if it can be had without a request."""
-        return self.source(url).stat().size if is_local(url) else None
+        return self.uncached(url).stat().size if is_local(url) else None
 
     def grants(self, urls: Iterable[str]) -> dict[str, tuple[str, Access]]:
         """What it takes to open these files later, by the URLs that may be stored."""
@@ -61,11 +83,29 @@ class Storage:
         try:
             if is_local(folder):
                 return set(os.listdir(folder.removeprefix("file://") or "."))
-            return set(self.listing(folder))
+            return set(self._listing(folder))
         except (OSError, NotImplementedError):
             return None
 
-    def listing(self, folder: str, **options: Any) -> dict[str, dict[str, Any]]:
+    def hub_digest(self, url: str) -> str | None:
+        """Tells the versions of a file on the Hub apart, with one listing for its whole folder.
+
+        None for a file that is elsewhere, or that the listing lacks.
+        """
+        if protocol_of(url) != "hf" or "::" in url:
+            return None
+        from huggingface_hub.errors import HfHubHTTPError  # Slow, and local files do not need it.
+
+        folder, _, name = url.rpartition("/")
+        if folder not in self._hub_listings:
+            self._hub_listings[folder] = {}
+            # Asking for the file itself tells whether it is missing or private.
+            with suppress(FileNotFoundError, HfHubHTTPError):
+                self._hub_listings[folder] = self._listing(folder, refresh=True)
+        entry = self._hub_listings[folder].get(name, {})
+        return entry.get("blob_id") or entry.get("xet_hash")  # A bucket has no blobs.
+
+    def _listing(self, folder: str, **options: Any) -> dict[str, dict[str, Any]]:
         """What fsspec knows of each name in a remote folder."""
         fs, path = self.access.file_system(folder)
         entries = retried(lambda: fs.ls(path, detail=True, **options), folder, self.access.patience)

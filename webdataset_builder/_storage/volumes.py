@@ -10,7 +10,7 @@ import os
 import posixpath
 import re
 from bisect import bisect_right
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from functools import cached_property
 from itertools import accumulate, groupby, islice, zip_longest
@@ -23,7 +23,16 @@ from .._tar.buffers import Bytes
 from .._threads import PARALLEL_REQUESTS, ordered_map
 from .access import protocol_of
 from .names import ARCHIVE
-from .source import READ_AHEAD, OneStat, Pieces, Range, Source, Stat, concatenated
+from .source import (
+    READ_AHEAD,
+    CountedPieces,
+    Pieces,
+    PlainSource,
+    Range,
+    Source,
+    Stat,
+    concatenated,
+)
 
 E = TypeVar("E", bound=WebDatasetError)
 
@@ -114,7 +123,7 @@ def _without_query(url: str) -> tuple[str, str]:
     return (path, query) if protocol_of(url) in ("http", "https") else (url, "")
 
 
-class JoinedFile(OneStat):
+class JoinedFile(PlainSource):
     def __init__(self, url: str, open_volume: Callable[[str], Source]) -> None:
         self.url, self._volumes = url, list(map(open_volume, volumes_of(url)))
 
@@ -147,7 +156,8 @@ class JoinedFile(OneStat):
                 yield concatenated(list(islice(contents, len(cut))))
 
     def open(self, start: int = 0, read_ahead: int = READ_AHEAD) -> Pieces:
-        return _JoinedPieces(self._cut(start, None), start, read_ahead)
+        pieces = _pieces_of(self._cut(start, None), read_ahead)
+        return CountedPieces(pieces, start, pieces.close)
 
     @cached_property
     def _stats(self) -> list[Stat]:
@@ -175,25 +185,10 @@ class JoinedFile(OneStat):
         return cut
 
 
-class _JoinedPieces:
-    has_unproven_end = False
-
-    def __init__(self, cut: list[tuple[Source, Range]], start: int, read_ahead: int) -> None:
-        self.position = start
-        self._pieces = self._read(cut, read_ahead)
-
-    def __iter__(self) -> Iterator[bytes]:
-        return self._pieces
-
-    def close(self) -> None:
-        self._pieces.close()
-
-    def _read(self, cut: list[tuple[Source, Range]], ahead: int) -> Generator[bytes, None, None]:
-        for volume, (start, _) in cut:
-            with closing(volume.open(start, ahead)) as pieces:
-                for piece in pieces:
-                    self.position += len(piece)
-                    yield piece
+def _pieces_of(cut: list[tuple[Source, Range]], read_ahead: int) -> Generator[bytes, None, None]:
+    for volume, (start, _) in cut:
+        with closing(volume.open(start, read_ahead)) as pieces:
+            yield from pieces
 
 
 def _read_all(cut: list[tuple[Source, Range]], read_ahead: int) -> Generator[Bytes, None, None]:

@@ -1,16 +1,19 @@
-"""A local copy of bytes that came in one pass, which lives as long as it has users.
+"""A local copy of bytes that came in one pass. It lives while it has users, or is a download.
 
 A copy with one user is a file without a name. A shared one has a name, and each user holds a shared
 lock on it, which ends with the user's process. Whoever comes or goes deletes the files that nobody
 has locked. Users read through their open file, so a race can only cost the work of another copy.
+
+A download lives until its file changes. `NAME.identity` beside it holds the size and the tag that
+its bytes came with.
 """
 
 import hashlib
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -18,9 +21,10 @@ import numpy as np
 
 from ..._tar.buffers import Bytes
 from ..._threads import check_stop
-from ..atomic import turn_at
-from ..local import LocalPieces, mapped
-from ..source import READ_AHEAD, OneStat, Range, Source, Stat
+from ..atomic import turn_at, write_atomically
+from ..identity import is_recorded
+from ..local import mapped
+from ..source import OtherVersion, PlainSource, Source, Stat
 
 if sys.platform != "win32":
     import fcntl
@@ -46,11 +50,33 @@ def local_copy(
             file = stack.enter_context(_shared(room / name, pieces))
         else:
             file = stack.enter_context(tempfile.TemporaryFile(dir=folder))
-            write_pieces(file, pieces())
+            _write(file, pieces())
         yield _OpenFile(url, file)
 
 
-def write_pieces(file: IO[bytes], pieces: Iterable[bytes]) -> None:
+def download(origin: Source, exact: Source, path: Path, force: bool) -> None:
+    """Brings `path` up to date. `exact` gives only bytes that bear the tag of `origin.stat()`."""
+    stat, record = origin.stat(), path.with_name(f"{path.name}.identity")
+
+    def fetch(source: Source) -> None:
+        with write_atomically(path) as file, closing(source.open()) as pieces:
+            _write(file, pieces)
+            os.fsync(file.fileno())
+            record.unlink(missing_ok=True)
+
+    with turn_at(record):
+        with suppress(FileNotFoundError):
+            is_complete = stat.size in (path.stat().st_size, None)
+            if not force and stat.tag and is_complete and is_recorded(origin, record.read_text()):
+                return
+        try:
+            fetch(exact)
+            record.write_text(repr(tuple(stat)))
+        except OtherVersion:
+            fetch(origin)
+
+
+def _write(file: IO[bytes], pieces: Iterable[bytes]) -> None:
     for piece in pieces:
         check_stop()
         file.write(piece)
@@ -78,7 +104,7 @@ def _shared(path: Path, pieces: Callable[[], Iterable[bytes]]) -> Iterator[IO[by
             except FileNotFoundError:
                 descriptor, draft = tempfile.mkstemp(dir=path.parent)
                 file = stack.enter_context(_in_use(descriptor))
-                write_pieces(file, pieces())
+                _write(file, pieces())
                 with suppress(FileNotFoundError):  # It was deleted just before it was locked.
                     os.replace(draft, path)
         yield file
@@ -102,10 +128,9 @@ def _delete_unused(room: Path) -> None:
             path.unlink()
 
 
-class _OpenFile(OneStat):
+class _OpenFile(PlainSource):
     seeks_freely = True
     seek_cost = sys.maxsize
-    ignores_ranges = False
 
     def __init__(self, url: str, file: IO[bytes]) -> None:
         self.url, self._file = url, file
@@ -117,11 +142,3 @@ class _OpenFile(OneStat):
     def read(self, start: int, stop: int | None) -> Bytes:
         count = (self._size if stop is None else min(stop, self._size)) - start
         return mapped(self._file.fileno(), start, count) if count > 0 else np.empty(0, np.uint8)
-
-    def read_ranges(
-        self, ranges: Sequence[Range], read_ahead: int = READ_AHEAD
-    ) -> Generator[Bytes, None, None]:
-        return (self.read(start, stop) for start, stop in ranges)
-
-    def open(self, start: int = 0, read_ahead: int = READ_AHEAD) -> LocalPieces:
-        return LocalPieces(self, start)

@@ -1,6 +1,7 @@
 """Read-ahead: a response is received in the background, on an event loop or on a thread."""
 
 import asyncio
+import math
 import os
 import socket
 import threading
@@ -10,6 +11,7 @@ from contextlib import aclosing, closing, suppress
 from queue import Empty, SimpleQueue
 from typing import Self
 
+from ..._threads import STOP_INTERVAL, check_stop
 from .transport import SILENCE_IN_BODY, Reply, Request, Transient
 
 THREAD_NAME = "webdataset_builder_download"
@@ -36,10 +38,7 @@ class Pump:
     def __next__(self) -> Reply | bytes:
         if os.getpid() != self._owner:
             raise Transient("the connection stayed with the parent process")
-        try:
-            item = self._queue.get(timeout=self._silence)
-        except Empty:
-            raise Transient(f"the host was silent for {self._silence:g} s") from None
+        item = self._take()
         if isinstance(item, Exception):
             raise item
         if isinstance(item, Reply):
@@ -52,6 +51,13 @@ class Pump:
 
     def close(self) -> None:
         self._cancel_once()
+
+    def _take(self) -> Reply | bytes | Exception:
+        for _ in range(math.ceil(self._silence / STOP_INTERVAL)):
+            check_stop()
+            with suppress(Empty):
+                return self._queue.get(timeout=STOP_INTERVAL)
+        raise Transient(f"the host was silent for {self._silence:g} s")
 
     def _put(self, item: Reply | bytes) -> None:
         self._received += len(item) if isinstance(item, bytes) else 0

@@ -1,20 +1,86 @@
-"""A download that resumes at the exact byte after a failure, over any transport."""
+"""A download that resumes at the exact byte after a failure, and never splices two versions.
+
+Another size is another version. So is another tag, where tags are steady. A web server's are not:
+mirrors disagree, and some hosts give the time of the request. There the bytes decide: what has
+been handed out is fetched again under the new tag, and compared by checksum.
+"""
 
 from collections import deque
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Container, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from isal.isal_zlib import crc32
 
-from .._errors import ShardError
-from .retries import Patience, Retries
-from .source import READ_AHEAD, changed
-from .transport import Reply, Request, Response, Transient, Transport, reply_of
-from .version_guard import Excerpt, VersionGuard
+from ..._errors import ShardError
+from ..._threads import check_stop
+from ..access import Patience
+from ..source import READ_AHEAD, OtherVersion, Stat, changed
+from .transport import Reply, Request, Response, Retries, Transient, Transport, reply_of
 
 # After this many requests, each of a host's mirrors is likely to have had its turn.
 MIRROR_TRIES = 8
+MOST_EXCERPTS = 16
+MOST_TAGS = 32
+
+
+class Excerpt(NamedTuple):
+    """Bytes that have been handed out."""
+
+    start: int
+    stop: int
+    checksum: int
+    """Their CRC-32, continued from `seed`."""
+    seed: int = 0
+
+
+class VersionGuard:
+    def __init__(self, url: str) -> None:
+        self._url = url
+        self.stat: Stat | None = None
+        """The first size and the first tag that the host gave."""
+        self.latest: Reply | None = None
+        """The latest reply that had a tag."""
+        self.alias: str | None = None
+        """The latest alias of a steady tag."""
+        self.tags: deque[str | None] = deque(maxlen=MOST_TAGS)
+        """The tags under which bytes have been accepted."""
+        self.first_excerpt: Excerpt | None = None
+        """The first piece that was handed out, which is cheap to compare."""
+        self._checksums: dict[tuple[int, int], int] = {}
+
+    def note(self, reply: Reply) -> None:
+        size, tag = self.stat or (None, None)
+        has_other_size = None not in (size, reply.size) and size != reply.size
+        has_other_tag = None not in (tag, reply.tag) and tag != reply.tag
+        if has_other_size or (has_other_tag and reply.is_tag_steady):
+            raise changed(self._url)
+        self.stat = Stat(reply.size if size is None else size, tag or reply.tag)
+        self.latest = reply if reply.tag else self.latest
+        self.alias = reply.alias if reply.alias and reply.is_tag_steady else self.alias
+
+    def in_doubt(self, tag: str | None, is_whole_file: bool) -> list[Excerpt]:
+        """What earlier downloads handed out, and a download under `tag` must agree with."""
+        if tag in self.tags or not self.first_excerpt:
+            return []
+        # A download of the whole file splices nothing, and `check` compares it as it arrives. Once
+        # tags are known to vary, comparing everything under each would multiply the traffic.
+        if is_whole_file or len(self.tags) > 1:
+            return [self.first_excerpt]
+        others = (Excerpt(*at, checksum) for at, checksum in self._checksums.copy().items())
+        return [self.first_excerpt, *others]
+
+    def check(self, excerpt: Excerpt) -> None:
+        """Refuses bytes that differ from those of an earlier download of the same range."""
+        if self._checksums.get(excerpt[:2], excerpt.checksum) != excerpt.checksum:
+            raise changed(self._url)
+        self.first_excerpt = self.first_excerpt or excerpt
+
+    def remember(self, excerpt: Excerpt) -> None:
+        self._checksums.setdefault(excerpt[:2], excerpt.checksum)
+        for at in list(self._checksums)[:-MOST_EXCERPTS]:
+            self._checksums.pop(at, None)
 
 
 @dataclass
@@ -42,8 +108,9 @@ class Download:
         start: int,
         stop: int | None,
         read_ahead: int = READ_AHEAD,
-        is_wanted: Callable[[], bool] = lambda: True,
+        only_tag: str | None = None,
     ) -> None:
+        """With `only_tag`, it takes no byte that comes under another, and raises `OtherVersion`."""
         self.position = start
         self.has_unproven_end = False
         """True once it has ended where the connection may just as well have dropped."""
@@ -53,7 +120,7 @@ class Download:
         self._request = Request(start, stop, 0, read_ahead)
         self._response: Response = channel.transport(self._request)
         self._retries = Retries(channel.url, channel.patience)
-        self._is_wanted = is_wanted
+        self._only_tag, self._other_versions = only_tag, 0
         self._doubtful_end: int | None = None
         self._start, self._is_whole_file = start, (start, stop) == (0, None)
         self._so_far = Excerpt(start, start, 0)
@@ -67,9 +134,12 @@ class Download:
                 return
             except Transient as failure:
                 self._response.close()
-                if not self._is_wanted():
-                    raise
                 self._retries.wait(failure, self.position)
+            except OtherVersion:
+                self._response.close()
+                self._other_versions += 1
+                if self._other_versions == MIRROR_TRIES:
+                    raise
             except ShardError as error:
                 raise error.in_shard(self._channel.url) from None
             failures = self._retries.failures
@@ -87,6 +157,8 @@ class Download:
         self._channel.guard.note(reply)
         self._channel.ignores_ranges |= reply.start < self._request.start
         self.tag = reply.tag
+        if self._only_tag and reply.tag and self._only_tag not in (reply.tag, reply.alias):
+            raise OtherVersion
         if reply.start > self.position:
             raise Transient("the host sent a later range than was asked for")
         limits = [end for end in (self._request.stop, self._channel.size) if end is not None]
@@ -94,6 +166,7 @@ class Download:
         if self.position < stop and not reply.is_tag_steady:
             self._admit(reply.tag)
         while self.position < stop:
+            check_stop()
             try:
                 piece = next(self._response)
             except StopIteration:
@@ -104,7 +177,7 @@ class Download:
             at += len(piece)
             if fresh:
                 self.position += len(fresh)
-                self._retries.failures = 0
+                self._retries.failures = self._other_versions = 0
                 if not reply.is_tag_steady:
                     self._record(fresh)
                 yield fresh

@@ -1,22 +1,21 @@
 """A remote file as a `Source`: its ranges, and which version of it the host has."""
 
+import copy
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, suppress
 from itertools import chain, islice
-from time import sleep
+from typing import Self
 
 import numpy as np
 
-from .._errors import naming
-from .._tar.buffers import Bytes
-from .access import Access, protocol_of
-from .encoding import DecodingTransport
-from .generic import GenericTransport
-from .recovery import MIRROR_TRIES, Channel, Download
-from .source import READ_AHEAD, Range, Stat
+from ..._errors import naming
+from ..._tar.buffers import Bytes
+from ..._threads import pause
+from ..access import CLOUDS, Access, protocol_of
+from ..source import READ_AHEAD, Range, Stat
+from .download import MIRROR_TRIES, Channel, Download, VersionGuard
 from .transport import Request, Response, Transient, Transport, reply_of
-from .version_guard import VersionGuard
 
 PARALLEL_RANGES = 16
 
@@ -34,6 +33,7 @@ class RemoteFile:
         self._tags_in_use: set[str | None] = set()
         self._do_tags_move = False
         self._version: Stat | None = None
+        self._only_tag: str | None = None
 
     @property
     def ignores_ranges(self) -> bool:
@@ -45,6 +45,12 @@ class RemoteFile:
         assert self._guard.stat
         return self._guard.stat
 
+    def held_to(self, tag: str | None) -> Self:
+        """The same file, whose reads give bytes that come with `tag`, or raise `OtherVersion`."""
+        held = copy.copy(self)
+        held._only_tag = tag
+        return held
+
     def ask_version(self) -> Response:
         """Sends the request whose answer `note_version` takes."""
         return self._channel.transport(Request(0, 0, 0, 0))
@@ -53,6 +59,8 @@ class RemoteFile:
         """A host that does not answer is taken to have the version that it had before."""
         with closing(answer), suppress(Transient), naming(self.url):
             self._guard.note(reply := reply_of(answer))
+            if self._version and reply.tag not in (None, self._version.tag):
+                self.read(0, 1)  # This compares what was read before, as an uncached pass would.
             self._version = Stat(reply.size, reply.tag)
 
     def version(self) -> Stat:
@@ -65,11 +73,10 @@ class RemoteFile:
         return self._version
 
     def former_stat(self) -> Stat:
-        """The first release knew a file on the Hub by its ETag at the CDN."""
-        if self._guard.cdn_tag is None and self._is_on_hub:
+        if self._guard.alias is None and self._is_on_hub:
             self.read(0, 1)
         size, tag = self.stat()
-        return Stat(size, self._guard.cdn_tag or tag)
+        return Stat(size, self._guard.alias or tag)
 
     def answers_to(self, fits: Callable[[Stat], bool]) -> bool:
         stat, latest = self.stat(), self._guard.latest
@@ -82,22 +89,16 @@ class RemoteFile:
         return any(fits(Stat(stat.size, tag)) for tag in tags) or self._do_tags_move
 
     def read(self, start: int, stop: int | None) -> Bytes:
-        with closing(Download(self._channel, start, stop)) as download:
+        with closing(self._download(start, stop)) as download:
             return np.frombuffer(b"".join(download), np.uint8)
 
     def open(self, start: int = 0, read_ahead: int = READ_AHEAD) -> Download:
-        return Download(self._channel, start, None, read_ahead)
+        return self._download(start, None, read_ahead)
 
     def read_ranges(
-        self,
-        ranges: Sequence[Range],
-        read_ahead: int = READ_AHEAD,
-        is_wanted: Callable[[], bool] = lambda: True,
+        self, ranges: Sequence[Range], read_ahead: int = READ_AHEAD
     ) -> Generator[Bytes, None, None]:
-        """Adjacent ranges share a request, and several requests are under way at a time.
-
-        A failed request is only tried again while the result `is_wanted`.
-        """
+        """Adjacent ranges share a request, and several requests are under way at a time."""
         runs: deque[list[Range]] = deque()
         for start, stop in ranges:
             if not runs or runs[-1][-1][1] != start:
@@ -111,13 +112,15 @@ class RemoteFile:
                 width = 1 if self.ignores_ranges or self._guard.stat is None else PARALLEL_RANGES
                 share = read_ahead // min(width, len(runs))
                 for run in islice(runs, len(downloads), width):
-                    start, stop = run[0][0], run[-1][1]
-                    downloads.append(Download(self._channel, start, stop, share, is_wanted))
+                    downloads.append(self._download(run[0][0], run[-1][1], share))
                 yield from _cut(downloads[0], runs.popleft())
                 downloads.popleft().close()
         finally:
             for download in downloads:
                 download.close()
+
+    def _download(self, start: int, stop: int | None, read_ahead: int = READ_AHEAD) -> Download:
+        return Download(self._channel, start, stop, read_ahead, self._only_tag)
 
     def _present_tag(self, stop: int) -> str | None:
         """A `stop` of 0 asks with HEAD, and 1 with GET."""
@@ -133,7 +136,7 @@ class RemoteFile:
         late: set[str | None] = set()
         for found in (early, late):
             if any(tag and not tag.startswith('"') for tag in early):
-                sleep(1)  # The tag is a date, which counts whole seconds.
+                pause(1)  # The tag is a date, which counts whole seconds.
             for stop in (0, *[1] * MIRROR_TRIES):  # HEAD may have a tag of its own.
                 found.add(tag := self._present_tag(stop))
                 self._tags_in_use.add(tag)
@@ -143,17 +146,15 @@ class RemoteFile:
 
 def _transport(url: str, access: Access, is_on_hub: bool) -> Transport:
     # aiohttp and huggingface_hub are slow to import, and local shards need neither.
-    from .http import HttpTransport
+    from .clouds import CloudTransport, FileSystemTransport
     from .hub import HubTransport
-    from .s3 import S3Transport
+    from .web import DecodingTransport, WebTransport
 
     if is_on_hub:
         return DecodingTransport(url, HubTransport(url, access))
     if protocol_of(url) in ("http", "https"):
-        return DecodingTransport(url, HttpTransport(url, access))
-    if protocol_of(url) in ("s3", "s3a"):
-        return S3Transport(url, access)
-    return GenericTransport(url, access)
+        return DecodingTransport(url, WebTransport(url, access))
+    return (CloudTransport if protocol_of(url) in CLOUDS else FileSystemTransport)(url, access)
 
 
 def _join_ascending(runs: deque[list[Range]], downloads: deque[Download]) -> None:

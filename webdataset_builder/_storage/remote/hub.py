@@ -3,7 +3,7 @@
 import logging
 import os
 import threading
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,12 +13,10 @@ import huggingface_hub
 from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils import build_hf_headers, httpx  # type: ignore[attr-defined]
 
-from .._errors import TransferError
-from .access import Access
-from .answers import failure_of, http_reply
-from .hub_body import received
+from ..._errors import TransferError
+from ..access import Access
 from .pump import THREAD_NAME, ThreadPump, free_a_connection
-from .transport import Reply, Request, Transient
+from .transport import Reply, Request, Transient, failure_of, http_reply
 
 # An address that is refused, or keeps failing, is given up for a fresh one this often.
 FRESH_ADDRESSES = 3
@@ -67,8 +65,8 @@ class HubTransport:
             with closing(response):
                 reply = http_reply(response.status_code, response.headers, request)
                 tag = self._tag_behind(reply.tag, resolved, request)
-                reply = reply._replace(tag=tag, cdn_tag=reply.tag)
-                yield from received(reply, response, pump) if response.is_success else [reply]
+                reply = reply._replace(tag=tag, alias=reply.tag)
+                yield from _received(reply, response, pump) if response.is_success else [reply]
         except (HfHubHTTPError, httpx.HTTPError, httpx.InvalidURL) as error:
             if isinstance(error, httpx.PoolTimeout):
                 free_a_connection()
@@ -123,6 +121,24 @@ class HubTransport:
         tag = self._resolve(request, resolved).tag
         self._does_cdn_tag_vary = tag == resolved.tag
         return tag
+
+
+def _received(reply: Reply, response: Any, pump: ThreadPump) -> Iterator[Reply | bytes]:
+    """The reply, then the body. The pump may only cut the connection while bytes are due on it."""
+    due = int(response.headers.get("content-length", -1))
+    stream = response.extensions.get("network_stream")
+    if due and stream and response.http_version != "HTTP/2":  # There, requests share a connection.
+        pump.socket = stream.get_extra_info("socket")
+    try:
+        yield reply
+        pieces = iter(response.stream)
+        for piece in pieces:
+            if not (due := due - len(piece)):
+                pump.socket = None
+                next(pieces, None)  # A connection is only reused if its body was read to the end.
+            yield piece
+    finally:
+        pump.socket = None
 
 
 def _timeout(request: Request) -> Any:

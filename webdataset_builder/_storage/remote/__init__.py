@@ -1,0 +1,1 @@
+"""Requests to hosts, and downloads that resume."""
