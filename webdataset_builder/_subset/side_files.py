@@ -24,7 +24,6 @@ from .._files.pairing import base_name, patterns_of
 from .._files.patterns import find_files
 from .._options import Join, is_files, is_path
 from .._progress import progress
-from .._storage.hub_blobs import HubBlobs
 from .._storage.storage import Storage, threads_for
 from .._tar.buffers import Ints
 from .._tar.keys import KEY
@@ -165,9 +164,7 @@ class SideFiles:
     def stamps(self) -> dict[str, object]:
         """For each file, a value that changes when the file does. None of them is read for it."""
         # A request for each file would use up the Hub's quota before the first row.
-        stamps: dict[str, object] = {}
-        blobs = HubBlobs(self._storage)
-        stamps.update((url, blobs.id_of(url)) for url in self.urls)
+        stamps: dict[str, object] = {url: self._storage.hub_digest(url) for url in self.urls}
         others = [url for url in self.urls if not stamps[url]]
         found = ordered_map(partial(_stamp, self._storage), others, threads_for(self.urls[0], 1))
         return stamps | dict(zip(others, found, strict=True))

@@ -22,7 +22,7 @@ from .._reader.batch import settle
 from .._reader.reader import Reader
 from .._reader.report import Report
 from .._storage.access import Access
-from .._storage.cache_folder import CacheFolder
+from .._storage.cache.folder import CacheFolder
 from .._storage.storage import Storage
 from .._subset.side_files import SideData, sides_of_splits
 from .._tar.keys import KEY
