@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tests.columns.values import json_values
 from tests.support import npy_bytes
-from webdataset_builder._columns.codecs import known_codecs
+from webdataset_builder._columns.codecs import _known_codecs
 from webdataset_builder._columns.encode import encode
 from webdataset_builder._columns.types import (
     BOOL,
@@ -25,7 +25,7 @@ from webdataset_builder._columns.types import (
 )
 from webdataset_builder._tar.buffers import ranges_of
 
-CODECS = known_codecs(1 << 20)
+CODECS = _known_codecs(1 << 20)
 
 
 def takes_fast_path(suffix, members, type_):
