@@ -7,7 +7,7 @@ from tests.media.flawed import FLAWED_EXIF, FRAMES, RATE, piped, sound, stating,
 from tests.media.test_image import turned
 from tests.media.videos import H264, video_bytes
 from tests.support import image_bytes
-from webdataset_builder._media.files import image_size, sound_duration, video_duration
+from webdataset_builder._media.files import aspect, measure
 from webdataset_builder._media.image import open_image
 
 
@@ -21,20 +21,24 @@ def test_an_images_size_is_the_upright_one(format, monkeypatch):
     expected = [open_image(data, None).size for data in files]
     assert set(expected) == {(12, 8), (8, 12)}
     monkeypatch.delattr(PIL.ImageFile.ImageFile, "load_prepare")  # Nothing can be decoded now.
-    assert list(map(image_size, files)) == expected
+    assert [measure("image", data) for data in files] == [w / h for w, h in expected]
+
+
+def test_a_videos_aspect_is_the_upright_one():
+    assert [aspect("video", video_bytes(rotation=r)) for r in (0, 90)] == [48 / 32, 32 / 48]
 
 
 def test_durations():
     files = [sound(format) for format in ("WAV", "FLAC", "OGG", "MP3")]
     files += [stating("WAV", 0), stating("WAV", 4000)]
-    assert list(map(sound_duration, files)) == pytest.approx([FRAMES / RATE] * 6, abs=0.05)
+    assert [measure("audio", data) for data in files] == pytest.approx(
+        [FRAMES / RATE] * 6, abs=0.05
+    )
     m4a = video_bytes("-f lavfi -i sine=duration=3 -vn", "m4a")
-    assert sound_duration(m4a) == pytest.approx(3, abs=0.05)
-    assert [video_duration(video_bytes(H264, suffix)) for suffix in ("mp4", "ts")] == [4, 4]
+    assert measure("audio", m4a) == pytest.approx(3, abs=0.05)
+    assert [measure("video", video_bytes(H264, s)) for s in ("mp4", "ts")] == [4, 4]
 
 
 def test_what_a_header_does_not_tell_is_none():
-    assert [measure(b"junk") for measure in (image_size, sound_duration, video_duration)] == [
-        None
-    ] * 3
-    assert sound_duration(piped("-f flac")) is None
+    assert {measure(kind, b"junk") for kind in ("image", "audio", "video")} == {None}
+    assert measure("audio", piped("-f flac")) is None

@@ -14,9 +14,12 @@ import soxr
 from numpy.typing import NDArray
 
 from .resize import Draw, is_positive
+from .video import stated_duration
 
 FRAMES_AT_ONCE = 1 << 22
 LONGEST_DURATION = 3600
+# libsndfile reports this for a length that it does not know.
+UNKNOWN_FRAMES = (1 << 63) - 1
 # The resampler's filter reaches fewer samples than this, at the lower of its two rates.
 RESAMPLING_MARGIN = 256
 # An encoder's padding can leave two frames of an MP3 unread: so many bytes, or samples.
@@ -172,6 +175,14 @@ def read_lossless_sound(data: bytes, sampling_rate: int | None) -> Sound | None:
         return _read(data, lambda f: _is_lossless(f) and sampling_rate in (None, f.samplerate))
     except (soundfile.SoundFileError, DoubtfulSoundError):
         return None
+
+
+def sound_duration(data: bytes) -> float | None:
+    """The seconds that its header states. For M4A, which libsndfile lacks, PyAV is needed."""
+    if data.startswith(b"ftyp", 4):
+        return stated_duration(data)
+    with soundfile.SoundFile(io.BytesIO(with_whole_length(data))) as file:
+        return None if file.frames == UNKNOWN_FRAMES else float(file.frames / file.samplerate)
 
 
 def for_ffmpeg(data: bytes) -> bytes:

@@ -1,18 +1,21 @@
-"""Pixels and sound to the bytes of a file, without loss; and a file's format from its bytes."""
+"""Media files: what their headers tell, and how pixels and sound become one without loss."""
 
 import io
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import PIL.Image
 import soundfile
 
-from .audio import with_whole_length, write_sound
+from .audio import sound_duration, write_sound
 from .image import open_image, upright_size
-from .video import stated_duration
+from .video import frame_size, stated_duration
+
+T = TypeVar("T")
 
 # What files start with, by kind and suffix. The first suffix of a kind stands for unknown formats.
 SIGNATURES = {
@@ -101,33 +104,24 @@ def _pixels(image: PIL.Image.Image) -> tuple[Any, ...]:
     return image.mode, image.size, image.tobytes(), colours
 
 
-# libsndfile reports this for a length that it does not know.
-UNKNOWN_FRAMES = (1 << 63) - 1
+def measure(kind: str, data: bytes) -> float | None:
+    """An image's aspect, or the seconds of a sound or a video. None if its header does not tell."""
+    if kind == "image":
+        return aspect(kind, data)
+    return _unless_corrupt(sound_duration if kind == "audio" else stated_duration, data)
 
 
-def image_size(data: bytes) -> tuple[int, int] | None:
-    """The width and height of the upright image."""
+def aspect(kind: str, data: bytes) -> float | None:
+    """The width over the height of an upright image or video. None if it is corrupt."""
+    size = _unless_corrupt(upright_size if kind == "image" else frame_size, data)
+    return size[0] / size[1] if size and all(size) else None
+
+
+def _unless_corrupt(read: Callable[[bytes], T], data: bytes) -> T | None:
+    """What is wrong with a file is reported when it is decoded."""
     try:
-        return upright_size(data)
-    except Exception:  # Pillow raises all manner of errors for corrupt input.
-        return None
-
-
-def sound_duration(data: bytes) -> float | None:
-    """In seconds. For formats that libsndfile lacks, such as M4A, PyAV is needed."""
-    with (
-        suppress(soundfile.SoundFileError),
-        soundfile.SoundFile(io.BytesIO(with_whole_length(data))) as file,
-    ):
-        return None if file.frames == UNKNOWN_FRAMES else float(file.frames / file.samplerate)
-    return video_duration(data) if data.startswith(b"ftyp", 4) else None
-
-
-def video_duration(data: bytes) -> float | None:
-    """In seconds."""
-    try:
-        return stated_duration(data)
+        return read(data)
     except ImportError:
         raise
-    except Exception:  # FFmpeg's errors have many classes.
+    except Exception:  # Pillow and FFmpeg raise all manner of errors for corrupt input.
         return None

@@ -83,6 +83,14 @@ def stated_duration(data: bytes) -> float | None:
         return float(container.duration / 1e6) if container.duration else None
 
 
+def frame_size(data: bytes) -> tuple[int, int]:
+    """The upright width and height. PyAV tells how a video is turned only with a frame."""
+    with _opened(data, None) as stream:
+        frame = next(_frames(stream))
+    is_sideways = round(frame.rotation / 90) % 2
+    return (frame.height, frame.width) if is_sideways else (frame.width, frame.height)
+
+
 def _from_all_frames(data: bytes, clip: Clip, draw: Draw, stream_index: int | None) -> list[Any]:
     with _opened(data, stream_index) as stream:
         times = np.array([frame.time for frame in _frames(stream)], float)
