@@ -14,7 +14,7 @@ ROWS = [
 
 def read(text):
     data = text if isinstance(text, bytes) else text.encode()
-    return read_delimited(data, "key".__eq__, "'key'").to_pylist()
+    return read_delimited(data.splitlines(keepends=True), "key".__eq__, "'key'").to_pylist()
 
 
 def separated(separator):

@@ -123,7 +123,8 @@ def test_side_files_whose_types_drift(cached, stream, tmp_path):
         (side([1, 2, 1]), "has the key '001' twice. Keep one row"),
         (side([1], txt=["x"]), "both the shard and the side table have a column 'txt'. Rename"),
         (pa.table({"key": [100, 1]}), "the number 1, which never matches the key '001'. Give"),
-        (pa.table({"key": ["1"]}), "holds '1', and a sample's key is '000'. Give"),
+        (pa.table({"key": ["1"]}), "holds '1', which never matches the key '001'. Give"),
+        (pa.table({"key": ["x"]}), "holds 'x', and a sample's key is '000'. Give"),
         (pa.table({"id": ["001"]}), r"no column '__key__' or 'key'; its columns are \['id'\]"),
     ],
 )

@@ -1,9 +1,9 @@
 """CSV and TSV as spreadsheets save them, to a table in which no value is altered."""
 
+import codecs
 import csv
-import io
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 
@@ -11,10 +11,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from .._errors import ShardError
+from .side import in_large_chunks
 
 SEPARATORS = ",\t;|"
 LAST_HEADER_LINE = 20
-ROWS_AT_ONCE = 1 << 16
+ROWS_AT_ONCE = 1 << 12
 
 # Only these spellings become numbers, so that `0001` and an ID of twenty digits stay as written.
 _SPELLINGS = {
@@ -27,25 +28,21 @@ _POINTED_THOUSANDS = r"-?(\d{1,3}|[1-9]\d{0,2}(\.\d{3})+)"
 _LOCAL_NUMBER = r"[-+\x{2212}(]?[$€£]? ?\d[\d.,' \x{a0}\x{202f}]* ?[-%$€£)]?"
 
 
-def read_delimited(data: bytes, is_key: Callable[[str], bool], keys: str) -> pa.Table:
+def read_delimited(lines: Iterable[bytes], is_key: Callable[[str], bool], keys: str) -> pa.Table:
     """The header is the first line that names a key column. Keys stay text.
 
-    `keys` tells in a message which names `is_key` accepts.
+    The `lines` have their line ends. `keys` tells in a message which names `is_key` accepts.
     """
-    try:
-        text = data.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ShardError(f"line {line} is not UTF-8 text", "Save it as CSV UTF-8") from None
-    file = io.StringIO(text, newline="")
-    names, separator, records = _header(file, is_key, keys)
-    chunks: list[list[pa.Array]] = [[] for _ in names]
-    while rows := list(islice(records, ROWS_AT_ONCE)):
-        for column, cells in zip(chunks, zip(*rows, strict=True), strict=True):
-            column.append(pa.array([cell or None for cell in cells], pa.string()))
-    columns = {}
-    for number, name in enumerate(names):
-        cells = pa.chunked_array(chunks[number], pa.string())
+    names, separator, records = _header(_decoded(lines), is_key, keys)
+    schema = pa.schema([(name, pa.string()) for name in names])
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        while rows := list(islice(records, ROWS_AT_ONCE)):
+            cells = [[cell or None for cell in column] for column in zip(*rows, strict=True)]
+            yield pa.record_batch(cells, schema=schema)
+
+    columns, table = {}, pa.Table.from_batches(in_large_chunks(batches()), schema)
+    for number, (name, cells) in enumerate(zip(names, table.columns, strict=True)):
         if name in columns:
             raise ShardError(f"its header has the column {name!r} twice", "Rename one")
         if name or cells.null_count < len(cells):
@@ -54,10 +51,18 @@ def read_delimited(data: bytes, is_key: Callable[[str], bool], keys: str) -> pa.
     return pa.table(columns)
 
 
+def _decoded(lines: Iterable[bytes]) -> Iterator[str]:
+    for number, line in enumerate(lines, 1):
+        try:
+            yield (line.removeprefix(codecs.BOM_UTF8) if number == 1 else line).decode()
+        except UnicodeDecodeError:
+            raise ShardError(f"line {number} is not UTF-8 text", "Save it as CSV UTF-8") from None
+
+
 def _header(
-    file: io.StringIO, is_key: Callable[[str], bool], keys: str
+    file: Iterator[str], is_key: Callable[[str], bool], keys: str
 ) -> tuple[list[str], str, Iterator[list[str]]]:
-    """The header's names and separator, and the records below it. What stands above it is a title."""
+    """The header's names and separator, and the records below it. Lines above it are a title."""
     lines = []
     for line in islice(file, LAST_HEADER_LINE):
         lines.append(line)
@@ -79,7 +84,7 @@ def _header(
 
 
 def _records(
-    file: io.StringIO, separator: str, is_spaced: bool, width: int, lines_above: int
+    file: Iterator[str], separator: str, is_spaced: bool, width: int, lines_above: int
 ) -> Iterator[list[str]]:
     """Each has `width` cells. Empty rows are left out."""
     remedy = "Put a cell that holds a separator or a quote in quotes, and double its own quotes"
@@ -98,12 +103,19 @@ def _records(
 
 def _typed(cells: pa.ChunkedArray, name: str, separator: str) -> pa.ChunkedArray:
     """Numbers or flags, if all cells spell them. Among text, "NA" and the like are text too."""
-    trimmed = pc.utf8_trim_whitespace(cells)
-    values = pc.if_else(pc.is_in(trimmed, _NO_NUMBER), None, trimmed)
+
+    def values_of(some: pa.ChunkedArray) -> pa.ChunkedArray:
+        trimmed = pc.utf8_trim_whitespace(some)
+        return pc.if_else(pc.is_in(trimmed, _NO_NUMBER), None, trimmed)
 
     def unlike(pattern: str) -> pa.ChunkedArray:
         return values.filter(pc.invert(pc.match_substring_regex(values, f"^({pattern})$")))
 
+    # Prose is told by its first cells, which spares copying all of it.
+    values = values_of(cells[:ROWS_AT_ONCE])
+    if len(unlike("|".join([*_SPELLINGS.values(), _LOCAL_NUMBER]))) > len(values) / 2:
+        return cells
+    values = values_of(cells)
     count, fractions = len(values) - values.null_count, unlike(r"-?\d+")
     # Where a spreadsheet separates cells by semicolons, 1.200 may be twelve hundred.
     is_ambiguous = separator == ";" and len(fractions) and not len(unlike(_POINTED_THOUSANDS))

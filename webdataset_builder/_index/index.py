@@ -10,7 +10,7 @@ import numpy as np
 
 from .._errors import ShardError, public_url
 from .._storage.source import Source
-from .._subset.verdicts import Verdict
+from .._subset.judge import Verdict
 from .._tar.buffers import Ints
 from .._tar.index_formats import REINDEX, Listing
 from .._tar.members import BLOCK, Members

@@ -11,7 +11,7 @@ from .._errors import AccessError, MissingShardError, ShardError, logger, public
 from .._storage.atomic import turn_at, write_atomically
 from .._storage.source import Source, Stat
 from .._storage.storage import Storage
-from .._subset.verdicts import VERDICT_VERSION
+from .._subset.judge import VERDICT_VERSION
 from .._tar.index_formats import (
     KEPT_INDEX_VERSION,
     Listing,

@@ -20,9 +20,8 @@ from .._index.indexes import Indexes
 from .._index.scan import scan_copy
 from .._plan.plan import Plan
 from .._storage.atomic import turn_at
-from .._subset.judge import Judge
+from .._subset.judge import Judge, Verdict, keep_verdict, read_verdict
 from .._subset.sides import Sides
-from .._subset.verdicts import Verdict, keep_verdict, read_verdict
 from .._tar.samples import Samples
 from .indexed import indexed_parts, with_bytes
 from .inflate import bounded_parts

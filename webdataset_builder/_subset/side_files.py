@@ -5,21 +5,24 @@ spares reading the others as long as it has a row for every sample.
 """
 
 import hashlib
+import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from itertools import chain, islice
-from typing import Any, NamedTuple, Protocol, Self
+from multiprocessing.context import get_spawning_popen
+from threading import Lock
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 from weakref import WeakValueDictionary
 
 import numpy as np
 import pyarrow as pa
 
-from .._columns.lookup import Lookup
+from .._columns.lookup import Lookup, loose_keys
 from .._columns.side import Side
 from .._columns.types import Schema
-from .._errors import naming, public_url
+from .._errors import SchemaError, naming, public_url
 from .._files.pairing import base_name, patterns_of
 from .._files.patterns import find_files
 from .._options import Join, is_files, is_path
@@ -28,7 +31,6 @@ from .._storage.storage import Storage, threads_for
 from .._tar.buffers import Ints
 from .._tar.keys import KEY
 from .._threads import ordered_map
-from .matching import NearMisses
 from .side_formats import read_side, stated_columns
 
 _SUFFIX = re.compile(
@@ -37,7 +39,9 @@ _SUFFIX = re.compile(
 )
 # In a folder, the first of these that matches anything is taken.
 _IN_FOLDER = ("*.parquet", "*.jsonl*", "*.tar", "*.tar.gz", "*.csv*", "*.tsv*", "*.json")
+SEVERAL_JOINS = "Join tables of different columns as join=[Join(first), Join(second)]"
 
+T = TypeVar("T")
 Wanted = frozenset[str] | None
 """Columns of a side file. None stands for all."""
 
@@ -89,92 +93,136 @@ class Directory(NamedTuple):
     lookup: Lookup
     starts: Ints
     """The first row of each file."""
-    repeated: Lookup
-    near_misses: NearMisses
 
 
 class SideFiles:
-    """A shard's own file stays in memory while the shard is read. Any other stays for good."""
+    """A shard's own file stays in memory while the shard is read. Any other stays for good.
+
+    Threads share it. Each file is read by one of them, while the others that need it wait.
+    """
 
     def __init__(
         self, urls: list[str], on: str | None, storage: Storage, tars: Tars, paired: list[str]
     ) -> None:
-        """`paired` are the first shards, if shards have files of their own."""
-        self.urls, self._on, self._storage, self._tars, self._paired = (
-            urls,
-            on,
-            storage,
-            tars,
-            paired,
-        )
-        self._in_use: WeakValueDictionary[tuple[str, Wanted], Side] = WeakValueDictionary()
+        """`paired` are the first two shards, if shards have files of their own."""
+        self.urls, self._on, self._paired = urls, on, paired
+        self._storage, self._tars = storage, tars
+        self._in_use: WeakValueDictionary[str, Side] = WeakValueDictionary()
         self._held: dict[str | None, Side] = {}
+        self._known: dict[str, Any] = {}
+        self._locks: dict[tuple[int, str], Lock] = {}
         self.has_strays = False
         """Whether a sample's row has been found in another file than its shard's own."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return SideFiles, (self.urls, self._on, self._storage, self._tars, self._paired)
+        """Only a worker on this machine takes the tables along, since it can share their memory."""
+        held = self._held.copy().items() if get_spawning_popen() else ()
+        arguments = self.urls, self._on, self._storage, self._tars, self._paired
+        return SideFiles, arguments, ({url: side for url, side in held if url}, self.has_strays)
+
+    def __setstate__(self, state: tuple[dict[str, Side], bool]) -> None:
+        held, self.has_strays = state
+        for url, side in held.items():
+            self._held[url] = self._in_use[url] = side
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
     def side(self, url: str, columns: Wanted, is_own: bool) -> Side:
-        side = self._in_use.get((url, None)) or self._in_use.get((url, columns))
-        if side is None:
-            with naming(url):
+        """It may have more columns than are wanted."""
+        with self._turn(url), naming(url):
+            side = self._in_use.get(url)
+            if side is None or not side.has_read(columns):
+                columns = columns if side is None or columns is None else columns.union(side.schema)
                 side = read_side(self._storage.source(url), self._on, columns, self._tars.table)
-            self._in_use[url, None if side.schema.keys() >= {*side.names} else columns] = side
-        # The latest own file is held too, since the first pass follows inference on one shard.
-        self._held[None if is_own else url] = side
+                self._require_kinship(url, side.names)
+                self._in_use[url] = side
+            # The latest own file is held too, since the first pass follows inference on one shard.
+            self._held[None if is_own else url] = side
         return side
 
     def columns(self, url: str, is_own: bool) -> list[str]:
         with naming(url):
             stated = stated_columns(self._storage.source(url), self._on)
-        return self.side(url, None, is_own).names if stated is None else stated
+        names = self.side(url, None, is_own).names if stated is None else stated
+        self._require_kinship(url, names)
+        return names
 
-    @cached_property
-    def directory(self) -> Directory:
-        def keys_of(url: str) -> tuple[pa.ChunkedArray, bool]:
-            side = self.side(url, frozenset(), is_own=bool(self._paired))
+    def directory(self, columns: Wanted) -> Directory:
+        """Files that are no shard's own will all be needed, so `columns` are read right away."""
+
+        def keys_of(url: str) -> pa.ChunkedArray:
+            side = self.side(url, frozenset() if self._paired else columns, bool(self._paired))
             if not (self._paired or len(side.table)):
                 raise side.emptiness()
-            return side.keys.cast(pa.large_binary()), side.has_numbers_as_keys
+            return side.keys
 
-        reading = ordered_map(keys_of, self.urls, threads_for(self.urls[0], 1))
-        keys, are_numbers = zip(*progress(reading, len(self.urls), "Joining", delay=1), strict=True)
-        chunks = [chunk for of_file in keys for chunk in of_file.chunks]
-        lookup = Lookup(pa.chunked_array(chunks, pa.large_binary()))
-        starts = np.cumsum([0, *map(len, keys)])
-        repeated = Lookup(pa.chunked_array([lookup.repeated()]))
-        return Directory(
-            lookup, starts, repeated, NearMisses(lookup, "a side file", all(are_numbers))
-        )
+        def made() -> Directory:
+            reading = ordered_map(keys_of, self.urls, threads_for(self.urls[0], 1))
+            keys = list(progress(reading, len(self.urls), "Joining", delay=1))
+            type_ = pa.large_binary() if len({each.type for each in keys}) > 1 else keys[0].type
+            chunks = [chunk.cast(type_) for each in keys for chunk in each.chunks]
+            lookup = Lookup(pa.chunked_array(chunks, type_), loose_keys)
+            return Directory(lookup, np.cumsum([0, *map(len, keys)]))
 
-    @cached_property
-    def do_keys_restart(self) -> bool:
+        return self._once("directory", made)
+
+    def do_keys_restart(self, is_by_key: bool) -> bool:
         """Whether shards use the same keys, so that a row is meant only for its file's shard."""
-        if len(self._paired) < 2:
-            return False
-        if 2 * len(self.directory.repeated.strings) >= len(self.directory.lookup.strings):
-            return True
-        return bool(set.intersection(*map(self._tars.first_keys, self._paired)))
 
-    @cached_property
+        def found() -> bool:
+            if is_by_key and set.intersection(*map(self._tars.first_keys, self._paired)):
+                return True
+            lookup = self.directory(frozenset()).lookup
+            return 2 * sum(map(len, lookup.repeated())) >= len(lookup.strings)
+
+        return len(self._paired) > 1 and self._once("restart", found)
+
+    @property
     def stamps(self) -> dict[str, object]:
         """For each file, a value that changes when the file does. None of them is read for it."""
+        return self._once("stamps", self._stamps)
+
+    @property
+    def stamp(self) -> object:
+        """Of all files together."""
+        return self._once("stamp", self._stamp)
+
+    def _stamps(self) -> dict[str, object]:
         # A request for each file would use up the Hub's quota before the first row.
         stamps: dict[str, object] = {url: self._storage.hub_digest(url) for url in self.urls}
         others = [url for url in self.urls if not stamps[url]]
         found = ordered_map(partial(_stamp, self._storage), others, threads_for(self.urls[0], 1))
         return stamps | dict(zip(others, found, strict=True))
 
-    @cached_property
-    def stamp(self) -> object:
-        """Of all files together."""
+    def _stamp(self) -> object:
         if len(self.urls) == 1:
             return _stamp(self._storage, self.urls[0])
         return hashlib.sha256(repr(list(self.stamps.values())).encode()).hexdigest()
+
+    def _require_kinship(self, url: str, names: list[str]) -> None:
+        """Files without a column in common are no parts of one table."""
+        if not names:
+            return
+        first, its_names = self._known.setdefault("first columns", (url, names))
+        if set(names).isdisjoint(its_names):
+            raise SchemaError(
+                f"the side file {public_url(first)!r} has the columns {its_names}, and "
+                f"{public_url(url)!r} has only others: {names}",
+                f"The files of one join are parts of one table. {SEVERAL_JOINS}",
+            )
+
+    def _once(self, name: str, make: Callable[[], T]) -> T:
+        """`functools.cached_property` has one lock for all instances, or from Python 3.12 none."""
+        with self._turn(name):
+            if name not in self._known:
+                self._known[name] = make()
+        known: T = self._known[name]
+        return known
+
+    def _turn(self, name: str) -> Lock:
+        # A process that was forked while a thread held a lock would wait for it for ever.
+        return self._locks.setdefault((os.getpid(), name), Lock())
 
 
 class InFiles(NamedTuple):
@@ -185,12 +233,20 @@ class InFiles(NamedTuple):
     is_namesake: bool = False
     """Whether the own file has the shard's name, and not just its place in the list."""
 
+    @property
+    def holds_all(self) -> bool:
+        """Whether the own file is still believed to have all rows that there are for the shard."""
+        return bool(self.own) and not self.files.has_strays
+
     def first(self, columns: Wanted) -> Side:
         """The file in which the shard's rows are expected, or else just the first."""
         return self.files.side(self.own or self.files.urls[0], columns, bool(self.own))
 
     def columns(self) -> list[str]:
-        return self.files.columns(self.own or self.files.urls[0], bool(self.own))
+        files = self.files
+        if self.own and not self.is_namesake:
+            files.columns(files.urls[-1], True)  # The list may be one of different tables.
+        return files.columns(self.own or files.urls[0], bool(self.own))
 
 
 SideData = Side | InFiles

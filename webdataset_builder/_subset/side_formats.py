@@ -1,8 +1,14 @@
-"""Reads a side file: Parquet, JSON Lines or a tar, told apart by their content."""
+"""Reads a side file: Parquet, a tar, JSON Lines, a JSON array, CSV or TSV.
+
+Text is read a piece at a time, so that it takes little more memory than its table.
+"""
 
 import codecs
-from collections.abc import Callable, Collection, Iterator
+import json
+import re
+from collections.abc import Callable, Collection, Generator, Iterator
 from contextlib import closing, contextmanager
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -10,20 +16,24 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from .._columns.bulk import json_column
 from .._columns.chunk import PROBED_MEMBERS
 from .._columns.codecs import Codecs
+from .._columns.delimited import read_delimited
 from .._columns.encode import encode
-from .._columns.side import Side, key_column
-from .._columns.types import Schema, type_of
+from .._columns.side import Side, in_large_chunks, key_choices, key_column
+from .._columns.types import NULL, Schema, Type, join, type_of
 from .._errors import ShardError, public_url
+from .._files.pairing import base_name
 from .._storage.source import RangeFile, Source
 from .._storage.tar_stream import TarStream
-from .._tar.buffers import gather
 from .._tar.header import checked_size
 from .._tar.keys import KEY, URL
 from .._tar.members import BLOCK
 
-REPAIR = "Write the side file again, as Parquet, a tar, or one JSON object a line"
+REPAIR = "Write the side file again, as Parquet, a tar, CSV, or one JSON object for each sample"
+LONGEST_RECORD = 16 << 20
+ROWS_AT_ONCE = 1 << 13
 
 ReadTar = Callable[[str], tuple[pa.Table, Schema]]
 
@@ -32,25 +42,36 @@ def read_side(
     source: Source, on: str | None, columns: Collection[str] | None, read_tar: ReadTar
 ) -> Side:
     """Of a Parquet file, only these columns are read. None stands for all."""
-    title = _title(source)
+    title, name, keys = _title(source), base_name(source.url).lower(), key_choices(on)
     if _is_parquet(source):
         with _parquet(source, columns is None) as parquet:
-            names = parquet.schema_arrow.names
-            key = key_column(names, on, title)
-            read = None if columns is None else [n for n in names if n in (key, *columns)]
-            table = parquet.read(read, use_threads=False)
-        return Side(table, on, title, names=names)
-    with closing(TarStream(source, source.open(), 0, "first_dot")) as stream:
-        text = bytearray()
-        while len(text) < BLOCK and (piece := stream.read()):
-            text += piece
-        is_tar = checked_size(bytes(text[:BLOCK])) is not None or text[:BLOCK] == bytes(BLOCK)
-        while not is_tar and (piece := stream.read()):
-            text += piece
-    if stream.damage and not is_tar:
-        raise ShardError(stream.damage.cause, REPAIR)
-    table, schema = read_tar(source.url) if is_tar else _json_lines(text, on or KEY)
-    return Side(table, on, title, schema)
+            schema = parquet.schema_arrow
+            key = key_column(schema.names, on, title)
+            read = [n for n in schema.names if columns is None or n in (key, *columns)]
+            batches = parquet.iter_batches(ROWS_AT_ONCE, columns=read, use_threads=False)
+            schema_read = pa.schema([f for f in schema if f.name in read], schema.metadata)
+            table = pa.Table.from_batches(in_large_chunks(batches), schema_read)
+        return Side(table, on, title, names=schema.names)
+    if name.endswith((".xlsx", ".xls", ".ods")):
+        raise ShardError("this side file is a spreadsheet", "Save it as CSV UTF-8")
+    with closing(_pieces(source)) as pieces:
+        head = b""
+        while len(head) < BLOCK and (piece := next(pieces, b"")):
+            head += piece
+        if checked_size(head[:BLOCK]) is not None or head[:BLOCK] == bytes(BLOCK):
+            pieces.close()
+            table, types = read_tar(source.url)
+            return Side(table, on, title, types)
+        start = head.removeprefix(codecs.BOM_UTF8).lstrip()[:1]
+        is_json = start in b"{[" or re.search(r"\.(nd)?jsonl?\b", name)
+        if start and (re.search(r"\.[ct]sv\b", name) or not is_json):
+            blocks = _blocks(chain([head], pieces))
+            lines = chain.from_iterable(block.splitlines(keepends=True) for block in blocks)
+            wanted = f"{' or '.join(map(repr, keys))} (join_on names another)"
+            return Side(read_delimited(lines, keys.__contains__, wanted), on, title)
+        records = _array_items if start == b"[" else _lines
+        table, types = _json_table(records(chain([head], pieces)), lambda: records(_pieces(source)))
+    return Side(table or pa.table({keys[0]: pa.array([], pa.string())}), on, title, types)
 
 
 def stated_columns(source: Source, on: str | None) -> list[str] | None:
@@ -74,7 +95,7 @@ def _is_parquet(source: Source) -> bool:
 @contextmanager
 def _parquet(source: Source, reads_all: bool = False) -> Iterator[pq.ParquetFile]:
     size = source.stat().size
-    if reads_all or size is None or size <= source.seek_cost:
+    if size is None or size <= source.seek_cost or (reads_all and not source.seeks_freely):
         file: Any = pa.BufferReader(pa.py_buffer(source.read(0, None)))
     else:
         file = RangeFile(source.read, 0, size)
@@ -86,32 +107,126 @@ def _parquet(source: Source, reads_all: bool = False) -> Iterator[pq.ParquetFile
         raise ShardError(f"this side file is damaged: {error}", REPAIR) from None
 
 
-def _json_lines(text: bytearray, key: str) -> tuple[pa.Table, Schema]:
-    """Lines are read as `json` members are, since Arrow's own guesses make dates of text."""
-    data = np.frombuffer(text, np.uint8)
-    ends = np.append(np.flatnonzero(data == ord("\n")), len(data))
-    starts = np.append(3 * text.startswith(codecs.BOM_UTF8), ends[:-1] + 1)
-    lines = gather(data, starts, ends - starts)
-    numbers = np.flatnonzero(pc.match_substring_regex(lines, r"\S"))
-    if not len(numbers):
-        return pa.table({key: pa.array([], pa.string())}), {}
-    codec = Codecs().of("json")
-    assert codec.decode_column
+def _pieces(source: Source) -> Generator[bytes, None, None]:
+    """The file's bytes, decompressed."""
+    with closing(TarStream(source, source.open(), 0, "first_dot")) as stream:
+        yield from iter(stream.read, b"")
+    if stream.damage:
+        raise ShardError(stream.damage.cause, REPAIR)
 
-    def decoded(number: int) -> dict[str, Any]:
-        try:
-            value = codec.decode(data.data[starts[number] : ends[number]])
-        except ValueError as error:
-            raise ShardError(f"line {number + 1} of this side file: {error}", REPAIR) from None
-        if not isinstance(value, dict):
-            raise ShardError(f"line {number + 1} of this side file is no object", REPAIR)
-        return value
 
-    type_ = type_of(list(map(decoded, numbers[:: -(-len(numbers) // PROBED_MEMBERS)])))
-    array = codec.decode_column(lines.take(numbers), type_)
-    if array is None:
-        objects = list(map(decoded, numbers.tolist()))
-        array = encode(objects, type_ := type_of(objects))
-    if not isinstance(type_, dict):
-        raise ShardError("the lines of this side file have too many different keys", REPAIR)
-    return pa.Table.from_struct_array(array), type_
+def _blocks(pieces: Iterator[bytes]) -> Iterator[bytes]:
+    """The same bytes, cut only after the end of a line."""
+    rest = b""
+    for piece in pieces:
+        text = rest + piece
+        # A carriage return that ends the piece may be the first half of a line's end.
+        end = 1 + max(text.rfind(b"\n"), text.rfind(b"\r", 0, -1))
+        yield text[:end]
+        if len(rest := text[end:]) > LONGEST_RECORD:
+            raise _too_long()
+    yield rest
+
+
+def _too_long() -> ShardError:
+    cause = f"a line or object of this side file is longer than the limit of {LONGEST_RECORD} bytes"
+    return ShardError(cause, "Write the side data as Parquet, or as a tar")
+
+
+# JSON. A batch of records has the `text` of each, and the number of the `line` in which it starts.
+
+
+def _records(texts: Any, lines: Any) -> pa.RecordBatch:
+    return pa.record_batch([pa.array(texts, pa.large_binary()), pa.array(lines)], ["text", "line"])
+
+
+def _lines(pieces: Iterator[bytes]) -> Iterator[pa.RecordBatch]:
+    first = 1
+    for block in _blocks(pieces):
+        block = block.removeprefix(codecs.BOM_UTF8) if first == 1 else block
+        lines = pc.split_pattern(pa.array([block], pa.large_binary()), "\n").values
+        filled = np.flatnonzero(pc.match_substring_regex(lines, r"\S"))
+        yield _records(lines.take(filled), first + filled)
+        first += len(lines) - 1
+
+
+def _array_items(pieces: Iterator[bytes]) -> Iterator[pa.RecordBatch]:
+    items = _items(pieces)
+    while some := list(islice(items, ROWS_AT_ONCE)):
+        yield _records(*zip(*some, strict=True))
+
+
+_BETWEEN_ITEMS = re.compile(r"[\s,\[\]]*", re.ASCII)
+_LONGEST_TOKEN = len(r"\ud83d\ude00")
+
+
+def _items(pieces: Iterator[bytes]) -> Iterator[tuple[bytes, int]]:
+    """Only finds where each item lies, so a byte may stand for a character, as in Latin-1."""
+    scan, text, line = json.JSONDecoder().raw_decode, "", 1
+    for number, piece in enumerate(chain(pieces, [b""])):
+        text += (piece if number else piece.removeprefix(codecs.BOM_UTF8)).decode("latin-1")
+        done = 0
+        while (gap := _BETWEEN_ITEMS.match(text, done)) and gap.end() < len(text):
+            start = gap.end()
+            try:
+                _, end = scan(text, start)
+            except json.JSONDecodeError as error:
+                is_at_end = len(text) - error.pos <= _LONGEST_TOKEN or "Unterminated" in error.msg
+                if piece and is_at_end:
+                    break  # The rest of the item is in the next piece.
+                raise _bad_line(line + text.count("\n", done, error.pos), error.msg) from None
+            except (ValueError, RecursionError) as error:
+                raise _bad_line(line + text.count("\n", done, start), error) from None
+            line += text.count("\n", done, start)
+            yield text[start:end].encode("latin-1"), line
+            line, done = line + text.count("\n", start, end), end
+        if len(text := text[done:]) > LONGEST_RECORD:
+            raise _too_long()
+    if "]" not in text:
+        raise ShardError("the JSON array of this side file is cut short", REPAIR)
+
+
+def _json_table(
+    records: Iterator[pa.RecordBatch], again: Callable[[], Iterator[pa.RecordBatch]]
+) -> tuple[pa.Table | None, Schema]:
+    """Records are read as `json` members are, since Arrow's own guesses make dates of text."""
+    type_: Type = NULL
+    while True:
+        batches: list[pa.RecordBatch] = []
+        for batch in in_large_chunks(filter(len, records)):
+            objects, type_ = _objects(batch, type_)
+            batches.append(pa.RecordBatch.from_struct_array(objects))
+        if not isinstance(type_, dict):
+            return None, {}
+        if all(batch.schema == batches[-1].schema for batch in batches):
+            return pa.Table.from_batches(batches), type_
+        records = again()  # Later records have widened the type.
+
+
+def _objects(records: pa.RecordBatch, type_: Type) -> tuple[pa.Array, Type]:
+    """The records' values, under a type that also holds all that `type_` does."""
+    texts, decode = records["text"], Codecs().of("json").decode
+
+    def decoded(rows: Any) -> list[dict[str, Any]]:
+        objects = []
+        for row, text in zip(rows, texts.take(rows).to_pylist(), strict=True):
+            try:
+                objects.append(value := decode(text))
+                if not isinstance(value, dict):
+                    raise ValueError("it holds a value that is no object")
+            except ValueError as error:
+                raise _bad_line(records["line"][row].as_py(), error) from None
+        return objects
+
+    rows = np.arange(len(texts))
+    probed = join(type_, type_of(decoded(rows[:: -(-len(rows) // PROBED_MEMBERS)])))
+    if (array := json_column(texts, probed)) is not None:
+        return array, probed
+    objects = decoded(rows)
+    if not isinstance(type_ := join(type_, type_of(objects)), dict):
+        raise ShardError("the objects of this side file have too many different keys", REPAIR)
+    return encode(objects, type_), type_
+
+
+def _bad_line(number: int, cause: object) -> ShardError:
+    return ShardError(f"line {number} of this side file: {cause}", REPAIR)
