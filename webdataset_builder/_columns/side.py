@@ -368,5 +368,5 @@ def _media_of(schema: pa.Schema) -> Schema:
         is_media = kind in ("Image", "Audio", "Video", "Mesh") and arrow == types.MEDIA_STORAGE
         return Media(str(kind).lower()) if is_media else None
 
-    types = {field.name: type_of_feature(features.get(field.name), field.type) for field in schema}
-    return {name: type_ for name, type_ in types.items() if type_}
+    found = {field.name: type_of_feature(features.get(field.name), field.type) for field in schema}
+    return {name: type_ for name, type_ in found.items() if type_}
