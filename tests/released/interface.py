@@ -6,6 +6,8 @@ import re
 from contextlib import redirect_stdout, suppress
 from io import StringIO
 
+import datasets
+
 import webdataset_builder
 
 COMMANDS = ("inspect", "verify", "index", "convert")
@@ -18,8 +20,11 @@ def names():
 
 
 def _described(value):
-    parameters = [p for p in inspect.signature(value).parameters.values() if p.name[0] != "_"]
     bases = value.__mro__ if inspect.isclass(value) else ()
+    named = dict(inspect.signature(value).parameters)
+    if bases and "arguments" in named:  # A feature passes these on to the class of `datasets`.
+        named = {**inspect.signature(getattr(datasets, value.__name__)).parameters, **named}
+    parameters = [p for p in named.values() if p.name[0] != "_"]
     return {
         "positional": [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD],
         "defaults": {p.name: _default(p) for p in parameters},

@@ -18,6 +18,10 @@ from webdataset_builder import ShardError
 
 REFERENCES = [case for case in each_stored("caches") if "references" in case[1]]
 EXPORTS = [case for case in each_stored("saved") if case[1] != "skipping"]
+# What a release stored for these may hold other samples than count today, so it is made anew:
+# it required fields that only late samples have, and looked for a row in one side file only.
+SUPERSEDED_CACHES = ("missing", "join")
+SUPERSEDED_VERDICTS = ("join", "filter on a join")
 
 
 def versions(paths):
@@ -31,7 +35,8 @@ def test_a_cache_is_reused(restore, release, name):
     stored = versions(folder.rglob("*.arrow"))
     with serving(host):
         dataset = program(folder)
-        assert set() < versions(Path(file["filename"]) for file in dataset.cache_files) <= stored
+        used = versions(Path(file["filename"]) for file in dataset.cache_files)
+        assert used and (used <= stored) == (name not in SUPERSEDED_CACHES)
         assert contents(dataset) == record(release)["caches"][name]
 
 
@@ -86,7 +91,8 @@ def test_kept_verdicts_choose_the_samples(restore, release, name):
             verdict = json.loads(zlib.decompress(path.read_bytes()))
             verdict["kept"] = "f" * len(verdict["kept"])
             path.write_bytes(zlib.compress(json.dumps(verdict).encode()))
-        assert len(program(folder)) == 152 > len(rows)
+        assert len(rows) < 152
+        assert len(program(folder)) == (len(rows) if name in SUPERSEDED_VERDICTS else 152)
 
 
 @pytest.mark.parametrize(("release", "name"), each_stored("shard caches"))

@@ -3,7 +3,7 @@
 import re
 import zlib
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
 from urllib.parse import unquote
@@ -34,8 +34,9 @@ class Identity:
             "seed": plan.order.seed,
             **plan.settings,
         }
+        self._join_digest = partial(_join_digest, reader, shards)
         if plan.joins:
-            self._settings["join"] = _join_digest(reader, shards)
+            self._settings["join"] = self._join_digest(at_once=False)
         self._urls = [shard.url for shard in shards]
         self._facts: dict[str, list[Any]] = {
             "name": list(map(file_name, self._urls)),
@@ -52,8 +53,11 @@ class Identity:
         return {**self._settings, "shard_count": len(self._urls), **sums}
 
     def check(self, state: Mapping[str, Any]) -> None:
+        settings = {"filters": None, "join": None} | self._settings
+        if settings["join"] not in (None, state.get("join")):
+            settings["join"] = self._join_digest(at_once=True)  # As version 0.1 made it.
         # Settings come first, since with other ones the counts differ too.
-        require_equal(state, {"filters": None, "join": None} | self._settings)
+        require_equal(state, settings)
         if state["version"] == 1:
             if state["shards"] not in self._digests_of_version_1:
                 cause = "The state was saved with other shards, or in another folder, or one has"
@@ -126,7 +130,7 @@ def file_name(url: str) -> str:
     return unquote(name) if "%" in name else name
 
 
-def _join_digest(reader: Reader, shards: Sequence[Shard]) -> str:
+def _join_digest(reader: Reader, shards: Sequence[Shard], at_once: bool) -> str:
     """Side files are known by their names, and by the content of the first, so they may move."""
     joins = reader.plan.joins
     sides = [data for shard in shards for data in shard.sides if isinstance(data, InFiles)]
@@ -134,7 +138,8 @@ def _join_digest(reader: Reader, shards: Sequence[Shard]) -> str:
     for files in dict.fromkeys(data.files for data in sides if not data.own):
         names += map(file_name, files.urls[1:])
     firsts = [side for shard in shards[:1] for side in Sides(joins, shard.sides).firsts]
-    return digest([names, [side.digest(j.read) for side, j in zip(firsts, joins, strict=False)]])
+    contents = [side.digest(join.read, at_once) for side, join in zip(firsts, joins, strict=False)]
+    return digest([names, contents])
 
 
 def _sums(values: Sequence[object], count: int) -> list[str]:
