@@ -37,7 +37,6 @@ class Corpus(NamedTuple):
     load: Load
     splits: dict[str, list[Shard]]
     home: Home | None
-    has_card_options: bool
 
     @property
     def shards(self) -> list[Shard]:
@@ -75,7 +74,7 @@ def open_corpus(
     else:
         home, files, card_options = _look_into(home, access, needs_splits)
     load = Load.of(Options(**{**card_options, **given}), access)
-    return Corpus(load, load.shards(files), home, bool(card_options))
+    return Corpus(load, load.shards(files), home)
 
 
 def home_of(patterns: Sequence[str]) -> Home | None:

@@ -71,6 +71,10 @@ class CutCompressionError(DamagedShardError):
     """Compressed data ends before its format says that it does."""
 
 
+class UnclosedError(DamagedShardError):
+    """A tar ends after a whole member, with no end-of-archive marker."""
+
+
 class HeaderChecksumError(DamagedShardError):
     """A block lies where a header should, and is none."""
 

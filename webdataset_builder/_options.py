@@ -10,7 +10,7 @@ from functools import partial
 from numbers import Integral
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
-KeyRule = Literal["first_dot", "last_dot", "directory"]
+KeyRule = Literal["first_dot", "last_dot", "directory", "stem"]
 Missing = Literal["null", "skip", "raise"]
 OnError = Literal["raise", "skip"]
 OnUnknownField = Literal["warn", "raise", "ignore"]
@@ -268,6 +268,11 @@ class Options:
         """The values that change what a cache holds."""
         shaping = (option for option in fields(Options) if option.metadata["shapes_cache"](self))
         return [getattr(self, option.name) for option in shaping]
+
+    def of_format(self) -> dict[str, Any]:
+        """The options that describe the format, and are not at their default."""
+        chosen = {name: getattr(self, name) for name in FORMAT_OPTIONS}
+        return {name: value for name, value in chosen.items() if value != getattr(Options, name)}
 
     def refuse_order(self, remedy: str) -> None:
         """For the front ends that make no stream."""

@@ -22,7 +22,6 @@ COMMAND = Path(sys.executable).with_name("webdataset-builder")
         (["verify", "a.tar", "--storage-options", "secret"], "JSON object"),
         (["verify", "a.tar", "--columns", "txet"], "txet"),
         (["convert", "a.tar", "-o", "new", "--columns", "txet"], "txet"),
-        (["verify", "a{.tar"], "braces"),
         (["verify", "pipe:cat a.tar"], "shell command"),
         (["inspect", "a.tar", "--card", "--filter", "cls = 1"], "takes no --filter"),
         (["convert", "a.tar", "-o", "new", "--to", "parquet", "--shuffle"], "needs --to tar"),

@@ -137,7 +137,7 @@ def test_the_command_that_index_names(run, data, count):
     Path("a.tar").write_bytes(data)
     [command] = re.findall(COMMAND, run("index", "a.tar").out)
     assert run(*command.split(), "a.tar", "-o", "out").status == 0
-    assert Path("out/shard-000000.idx").read_text().startswith(f"v1.2 {count}\n")
+    assert Path("out/train-000000.idx").read_text().startswith(f"v1.2 {count}\n")
 
 
 @pytest.mark.parametrize("given", ["loose", "tables", "tables/a.parquet"])

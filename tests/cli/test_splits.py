@@ -79,10 +79,8 @@ def test_convert_keeps_splits(run, tmp_path, layout, to):
     expected = layout(tmp_path / "in")
     assert run("convert", tmp_path / "in", "-o", tmp_path / "out", "--to", to).status == 0
     assert loaded(tmp_path / "out") == expected
-    if len(expected) == 1:
-        names = ["shard-000000.idx", "shard-000000.tar"] if to == "tar" else ["data-train.parquet"]
-        card = [] if "train" in expected else ["README.md"]
-        assert sorted(os.listdir(tmp_path / "out")) == card + names
+    name = "{}-000000.tar" if to == "tar" else "data-{}.parquet"
+    assert set(map(name.format, expected)) <= set(os.listdir(tmp_path / "out"))
 
 
 def test_a_card_gives_splits_and_options_to_every_command(run, tmp_path):

@@ -24,12 +24,29 @@ def test_the_rules(name, splits):
     assert [split_name(name, rule) for rule in RULES] == splits
 
 
-@pytest.mark.parametrize("rule", RULES)
-@given(st.lists(st.text("a._/", max_size=6), max_size=12), st.integers(0, 2))
+@pytest.mark.parametrize(
+    ("name", "split"),
+    [
+        ("train/images/7.png", ("train/7", "images.png")),
+        ("./v1.0/7.json.gz", ("./7", "v1.0.json.gz")),
+        ("./7.png", ("./7", "png")),
+        ("7.png", ("7", "png")),
+        ("images/._7.png", None),
+        ("images/README", None),
+    ],
+)
+def test_stem_moves_the_folder_to_the_field(name, split):
+    assert split_name(name, "stem") == split
+
+
+@pytest.mark.parametrize("rule", [*RULES, "stem"])
+@given(st.lists(st.text("a._/\n", max_size=8), max_size=12), st.integers(0, 2))
 def test_split_names_equals_split_name(rule, names, skipped):
-    key_size, valid = split_names(pa.array(names, pa.large_binary())[skipped:], rule)
+    spelled, key_size, valid = split_names(pa.array(names, pa.large_binary())[skipped:], rule)
     bulk = [
         (name[:size], name[size + 1 :]) if is_valid else None
-        for name, size, is_valid in zip(names[skipped:], key_size, valid, strict=True)
+        for name, size, is_valid in zip(
+            spelled.cast(pa.string()).to_pylist(), key_size, valid, strict=True
+        )
     ]
     assert bulk == [split_name(name, rule) for name in names[skipped:]]

@@ -19,7 +19,7 @@ from webdataset_builder._cli.main import main
 from webdataset_builder._order.random import permutation
 from webdataset_builder._tar.keys import _KEY_FAULTS, _first_fault, key_fault, split_name
 from webdataset_builder._writer import rows as writer_rows
-from webdataset_builder._writer import shuffle
+from webdataset_builder._writer import spill
 
 
 def numbered(count):
@@ -116,11 +116,11 @@ def test_the_shuffle_is_a_function_of_the_seed(tmp_path):
 def test_the_shuffle_does_not_depend_on_memory(tmp_path, monkeypatch, memory):
     rows = [{"txt": "a" * n, "cls": n if n % 3 else None} for n in range(200)]
     write(rows, tmp_path / "large", shuffle=True, seed=5)
-    runs, sorted_runs = [], shuffle._sorted_runs
+    runs, sorted_runs = [], spill._sorted_runs
     monkeypatch.setattr(writer_rows, "BATCH_SIZE", 2000)
-    monkeypatch.setattr(shuffle, "MEMORY", memory)
+    monkeypatch.setattr(spill, "MEMORY", memory)
     monkeypatch.setattr(
-        shuffle,
+        spill,
         "_sorted_runs",
         lambda tables: (runs.append(r[0]) or r for r in sorted_runs(tables)),
     )
@@ -176,7 +176,7 @@ def test_an_empty_folder_is_filled(tmp_path):
 def test_a_draft_is_cleared_once_its_run_is_dead(tmp_path):
     program = """if True:
         import sys
-        from webdataset_builder._writer.draft import drafted
+        from webdataset_builder._writer.folder import drafted
         with drafted(sys.argv[1]) as draft:
             (draft.folder / "half.tar").touch()
             print(flush=True)

@@ -1,15 +1,31 @@
 """The command line's grammar. It imports nothing heavy, so that `--help` comes at once."""
 
 import argparse
+import ast
 import json
 import re
+from contextlib import suppress
 from importlib.metadata import version
+from itertools import chain, product
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias
 
 from .._options import CHOICES, OPTION_NAMES, parse_size
-from .filter_text import all_of, parse_filter
 from .terminal import printable
+
+Condition: TypeAlias = tuple[str, str, Any]
+Choices: TypeAlias = list[list[Condition]]
+"""A sample passes if it meets all the conditions of any one list."""
+
+_VALUE = r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[\w.+/-]+"""
+_LIST = rf"[\[(]\s*(?:(?:{_VALUE})\s*(?:,\s*(?:{_VALUE})\s*)*(?:,\s*)?)?[\])]"
+_CONDITION = re.compile(
+    rf"\s*(?P<name>[^\s=!<>()'\"]+)"
+    rf"(?:\s*(?P<comparison>[=!<>]=|[=<>])\s*(?P<value>{_VALUE})"
+    rf"|\s+(?P<in>in|not in)\s*(?P<list>{_LIST}))"
+    r"(?:\s+(?P<link>and|or)\s|\s*\Z)"
+)
+_WORDS = {"True": True, "False": False, "None": None}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -51,14 +67,9 @@ def parser() -> argparse.ArgumentParser:
         "-o", "--output", type=Path, metavar="FOLDER", help="instead of beside each shard"
     )
 
-    convert = command("convert", "turn shards, tables or loose files into clean shards")
+    convert = command("convert", "turn shards, tables or any folder into clean shards")
     convert.add_argument(
-        "-o",
-        "--output",
-        type=_folder,
-        required=True,
-        metavar="FOLDER",
-        help="a new or empty folder",
+        "-o", "--output", required=True, metavar="FOLDER", help="a new or empty folder"
     )
     convert.add_argument("--to", choices=("tar", "parquet"), default="tar", help="default: tar")
     convert.add_argument(
@@ -84,16 +95,6 @@ def given_options(arguments: argparse.Namespace) -> dict[str, Any]:
     given["decoders"] = given["decoders"] and dict(given["decoders"])
     given["filters"] = given["filters"] and all_of(given["filters"])
     return {name: value for name, value in given.items() if value is not None}
-
-
-def in_flags(message: str, arguments: argparse.Namespace) -> str:
-    """Remedies name the options of `load_dataset`. Those that this command has are flags."""
-    message = re.sub(r"decoders=\{'([^']+)': '(\w+)'\}", r"--decoder \1=\2", message)
-    return re.sub(
-        r"\b(on_error|key_rule|missing)='(\w+)'",
-        lambda m: f"--{m[1].replace('_', '-')} {m[2]}" if m[1] in arguments else m[0],
-        message,
-    )
 
 
 def _add_reader_options(command: argparse.ArgumentParser, decodes: bool) -> None:
@@ -136,12 +137,6 @@ def _add_reader_options(command: argparse.ArgumentParser, decodes: bool) -> None
     add("--max-member-size", type=_size, metavar="SIZE", help="default: 2 GiB")
 
 
-def _folder(text: str) -> Path:
-    if "://" in text:
-        raise argparse.ArgumentTypeError("expected a local folder, which you can upload later")
-    return Path(text).expanduser().resolve()
-
-
 def _size(text: str) -> int:
     try:
         return parse_size(text)
@@ -173,3 +168,40 @@ def _object(text: str) -> dict[str, Any]:
     except (ValueError, AttributeError):
         # The text may hold a secret, so it is not repeated.
         raise argparse.ArgumentTypeError('expected a JSON object such as {"anon": true}') from None
+
+
+def parse_filter(text: str) -> Choices:
+    """Nothing in the text is ever evaluated. `and` binds tighter than `or`."""
+    choices: Choices = [[]]
+    at = 0
+    while match := _CONDITION.match(text, at):
+        if match["comparison"]:
+            choices[-1].append((match["name"], match["comparison"], _value(match["value"])))
+        else:
+            values = list(map(_value, re.findall(_VALUE, match["list"])))
+            choices[-1].append((match["name"], match["in"], values))
+        if not match["link"]:
+            return choices
+        choices += [[]] if match["link"] == "or" else []
+        at = match.end()
+    raise argparse.ArgumentTypeError(
+        "expected conditions such as 'json.score > 0.3' or 'cls in [1, 2]', joined by 'and' or "
+        f"'or', not {text[at:]!r}"
+    )
+
+
+def all_of(filters: list[Choices]) -> Choices | list[Condition]:
+    choices = [list(chain(*lists)) for lists in product(*filters)]
+    return choices[0] if len(choices) == 1 else choices
+
+
+def _value(text: str) -> Any:
+    """A bare word that is no JSON, such as `en` or `000012`, is a string."""
+    if text[0] in "'\"":
+        try:
+            return ast.literal_eval(text)
+        except SyntaxError:
+            raise argparse.ArgumentTypeError(f"{text} is not a valid string") from None
+    with suppress(ValueError):
+        return json.loads(re.sub(r"\A(-?)\.(?=\d)", r"\g<1>0.", text))
+    return _WORDS.get(text, text)

@@ -1,10 +1,9 @@
 """Counts samples and fields from headers: all of them where that is cheap, else the first."""
 
 from collections import Counter
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import product
-from typing import cast
 
 import numpy as np
 
@@ -15,11 +14,11 @@ from .._index.scan import scan
 from .._index.shard import Shard
 from .._progress import progress
 from .._reader.reader import Reader
-from .._storage.source import PlainSource, Range, Source
+from .._storage.cache.copies import local_copy
 from .._storage.storage import threads_for
 from .._storage.volumes import blame_shard
 from .._subset.sides import Sides
-from .._tar.buffers import Bytes, Ints
+from .._tar.buffers import Ints
 from .._tar.samples import Samples, group
 from .._threads import ordered_map
 
@@ -107,33 +106,15 @@ def _tally(census: Census, reader: Reader, shard: Shard, samples: Samples) -> in
 
 def _first_samples(reader: Reader, shard: Shard) -> tuple[Samples, int | None]:
     """The samples that count in a shard's head, and the bytes they cover: None for the whole."""
-    head = cast(Source, _Head(reader.storage.source(shard.url)))
-    index = scan(head, reader.plan.naming)
-    members = index.listing.members
-    if not index.damage or not len(members):
-        return reader.kept(shard, index, head), None
-    if reader.plan.judge:  # A filter judges whole samples, so the one that is cut does not count.
-        end = int(index.samples.members.end.max(initial=1))
-        return reader.kept(shard, index, head), HEAD if index.listing.compressed else end
-    samples = group(members, reader.plan.naming)[0]
-    covered = HEAD if index.listing.compressed else int(members.end[-1])
-    return samples, covered
-
-
-class _Head:
-    """A source that seems to end after its first bytes."""
-
-    def __init__(self, source: Source) -> None:
-        self._source, self._head = source, source.read(0, HEAD)
-
-    def __getattr__(self, name: str) -> object:
-        return getattr(self._source, name)
-
-    def open(self, start: int = 0) -> object:
-        return PlainSource.open(self, start)  # type: ignore[arg-type]
-
-    def read(self, start: int, stop: int | None) -> Bytes:
-        return self._head[start:stop]
-
-    def read_ranges(self, ranges: Sequence[Range], _: int) -> Generator[Bytes, None, None]:
-        return (self.read(start, stop) for start, stop in ranges)
+    head = reader.storage.source(shard.url).read(0, HEAD).tobytes()
+    with local_copy(shard.url, lambda: [head]) as copy:
+        index = scan(copy, reader.plan.naming)
+        members = index.listing.members
+        if not index.damage or not len(members):
+            return reader.kept(shard, index, copy), None
+        if reader.plan.judge:  # A filter judges whole samples, so the one that is cut is left out.
+            samples = reader.kept(shard, index, copy)
+            end = int(index.samples.members.end.max(initial=1))
+        else:
+            samples, end = group(members, reader.plan.naming)[0], int(members.end[-1])
+    return samples, HEAD if index.listing.compressed else end

@@ -1,51 +1,57 @@
-"""`convert`: a new folder of clean tars or Parquet files, which appears whole or not at all."""
+"""`convert`: shards, Parquet files or a folder of loose files, to clean shards or to Parquet."""
 
-import json
+import os
+import posixpath
+import re
 import sys
+import warnings
 from argparse import Namespace
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
+
+import pyarrow as pa
 
 from .._corpus import Corpus, Home, home_of, warn_of_strays
-from .._errors import NotShardsError, WebDatasetError
+from .._errors import NotShardsError, WebDatasetError, public_url
 from .._files.patterns import files_in, find_files
-from .._index.shard import Shard
+from .._hf import exports
+from .._hf.card import card_features, card_text
+from .._hf.write import Gathered, gather_rows, write_folder
 from .._options import Options
 from .._reader.reader import Reader
+from .._storage.access import Access
 from .._storage.names import may_describe
-from .._storage.storage import path_of
+from .._storage.storage import Storage, is_local
 from .._storage.volumes import volumes_of
+from .._survey.grouping import refuse_parallel_folders
 from .._survey.load import Load
-from .._writer.card import card_text
-from .._writer.draft import Draft, drafted
-from .._writer.folder import check_split_names
+from .._writer.folder import drafted
+from .._writer.shards import Split, check_split_names
 from .arguments import given_options
-from .inputs import access_from, open_input, settled_reader
-from .loose import is_description, loose_splits, pack_files
-from .problems import problem_facts
-from .repack import Input, Repacker, plain_inputs
-from .terminal import Result, counted
+from .loose import MediaFolder, is_description, loose_splits
+from .repack import Repacker
+from .terminal import Result, counted, problem_facts
+from .verify import open_input, settled_reader
 
 CONVERT_FIRST = "Convert to plain tars first, and then those."
 
-
-class Outcome(NamedTuple):
-    counts: dict[str, int]
-    """Samples, by split."""
-    skipped: list[WebDatasetError] | None = None
-    """What was left out, or None where the builder has logged it instead."""
+Counts = dict[str, int]
+"""Samples, by split."""
 
 
 def run(arguments: Namespace) -> Result:
-    output: Path = arguments.output
-    _check_flags(arguments)
-    try:
-        corpus = open_input(arguments)
-    except NotShardsError as error:
-        counts, skipped = _from_other_files(arguments, error)
-    else:
-        counts, skipped = _from_shards(arguments, corpus)
+    if arguments.to != "tar" and (arguments.unclosed or arguments.shuffles):
+        flag = "--unclosed" if arguments.unclosed else "--shuffle"
+        raise ValueError(f"{flag} needs --to tar. {CONVERT_FIRST}")
+    names_columns = arguments.columns or arguments.join
+    if arguments.to == "tar" and arguments.missing not in (None, "null") and not names_columns:
+        raise ValueError("With --to tar, --missing needs --columns or --join.")
+    converter = _Converter(arguments)
+    counts, skipped = converter.convert(), converter.skipped
+    output = Path(arguments.output).expanduser().resolve()
     files, samples = sorted(output.iterdir()), sum(counts.values())
     facts = {
         "files": list(map(str, files)),
@@ -61,29 +67,128 @@ def run(arguments: Namespace) -> Result:
     return Result(facts, lines)
 
 
-def _check_flags(arguments: Namespace) -> None:
-    if arguments.to != "tar" and (arguments.unclosed or arguments.shuffles):
-        flag = "--unclosed" if arguments.unclosed else "--shuffle"
-        raise ValueError(f"{flag} needs --to tar. Convert to tar first, and that to Parquet.")
-    names_columns = arguments.columns or arguments.join
-    if arguments.to == "tar" and arguments.missing not in (None, "null") and not names_columns:
-        raise ValueError("With --to tar, --missing needs --columns or --join.")
+class _Converter:
+    def __init__(self, arguments: Namespace) -> None:
+        self._arguments, self._given = arguments, given_options(arguments)
+        self._access = Access(None, arguments.storage_options)
+        self.skipped: list[WebDatasetError] | None = []
+        """What was left out, or None where the builder has logged it instead."""
 
+    def convert(self) -> Counts:
+        try:
+            corpus = open_input(self._arguments)
+        except NotShardsError as error:
+            refusal = error
+        else:
+            return self._from_shards(corpus)
+        patterns, home = self._arguments.shards, home_of(self._arguments.shards)
+        files = files_in(home.folder, self._access) if home else find_files(patterns, self._access)
+        data = [file for file in files if not (is_description(file) or may_describe(file))]
+        is_parquet = 2 * sum(file.endswith(".parquet") for file in data) >= len(data) > 0
+        if (home or is_parquet) and self._arguments.to != "tar":
+            raise ValueError(f"--to parquet needs shards. {CONVERT_FIRST}")
+        if is_parquet:
+            return self._from_parquet(home, data)
+        if home:
+            return self._from_folder(home.folder, files)
+        raise refusal
 
-def _from_shards(arguments: Namespace, corpus: Corpus) -> Outcome:
-    check_split_names(corpus.splits)
-    if arguments.to == "tar":
-        reader = settled_reader(corpus)
-        if _makes_members(reader):
-            return _rewritten(arguments, corpus)
-    with drafted(arguments.output) as draft:
-        if arguments.to == "parquet":
-            return _to_parquet(arguments, corpus, draft)
-        inputs = {
-            split: plain_inputs(reader, shards, draft.scratch, arguments.unclosed)
+    def _from_shards(self, corpus: Corpus) -> Counts:
+        check_split_names(corpus.splits)
+        options = corpus.load.options
+        files = {
+            split: [url for shard in shards for url in volumes_of(shard.url) or [shard.url]]
             for split, shards in corpus.splits.items()
         }
-        return _to_tars(arguments, corpus.load, reader, inputs, corpus.has_card_options, draft)
+        card = exports.card_of(
+            corpus.home and corpus.home.address, corpus.shards, corpus.load.storage
+        )
+        if self._arguments.to == "parquet":
+            return self._to_parquet(exports.ParquetExport.of(files, options, self._access, card))
+        if not _makes_members(reader := settled_reader(corpus)):
+            return self._copy(reader, options, corpus.splits, Repacker.of_shards, card)
+        if self._arguments.unclosed:
+            raise ValueError(f"--unclosed copies members, and makes no new ones. {CONVERT_FIRST}")
+        self.skipped = None
+        streams = exports.read_shards(files, options, self._access, card)
+        return self._write(partial(gather_rows, streams))
+
+    def _from_parquet(self, home: Home | None, data: list[str]) -> Counts:
+        self._allow_only({"columns", "filters"}, "Parquet files")
+        tables = [file for file in data if file.endswith(".parquet")]
+        address: Mapping[str, Any] = {"path": "parquet", "data_files": tables}
+        address = (home and home.address) or address
+        splits, files = exports.read_parquet(address, Options(**self._given), self._access)
+        if is_local(tables[0]):  # The Hub's files are listed under other URLs than they load by.
+            warn_of_strays(data, files)
+        folder = home.folder if home else posixpath.dirname(tables[0])
+        read_file = partial(_read_within, folder, Storage(self._access))
+        return self._write(partial(gather_rows, splits, read_file=read_file))
+
+    def _from_folder(self, folder: str, files: list[str]) -> Counts:
+        load = Load.of(Options(**self._given), self._access)
+        if _makes_members(load.reader):
+            raise ValueError(f"Columns are joined, lifted or gathered in shards. {CONVERT_FIRST}")
+        splits = loose_splits(folder, [file for file in files if not is_description(file)])
+        check_split_names(splits)
+        urls = {s: {url[len(folder) + 1 :]: url for url in each} for s, each in splits.items()}
+        media = MediaFolder(folder, files, splits, load.storage)
+        if self._arguments.key_rule or not media.has_more_than_files:
+            _warn_of_unused(folder, filter(is_description, files))
+            return self._copy(load.reader, load.options, urls, lambda r, u: r.of_files(folder, u))
+        self._allow_only({"on_error"}, "a folder with classes or metadata, without --key-rule")
+        if not media.used:
+            names = [os.fsencode(name) for of_split in urls.values() for name in of_split]
+            selection = load.reader.plan.selection
+            refuse_parallel_folders(pa.array(names, pa.large_binary()), selection, folder)
+        counts = self._write(partial(gather_rows, media.splits(), read_file=media.read))
+        _warn_of_unused(folder, (file for file in files if file not in media.used))
+        return counts
+
+    def _allow_only(self, options: set[str], what: str) -> None:
+        if others := sorted(self._given.keys() - {*options, "num_threads"}):
+            raise ValueError(f"The options {others} do not apply to {what}. {CONVERT_FIRST}")
+
+    def _copy(
+        self,
+        reader: Reader,
+        options: Options,
+        inputs: Mapping[str, Any],
+        repacked: Callable[[Repacker, Any], Split],
+        card: Any = None,
+    ) -> Counts:
+        """Copies the members of each split's input."""
+        if options.key_rule == "stem":  # The copies have names that the default rule pairs.
+            options = replace(options, key_rule=Options.key_rule)
+        feeds = reader.plan.selection.feeds or {}
+        are_fields = all(feed.fields == (column,) for column, feed in feeds.items())
+
+        def gather(scratch: Path) -> Gathered:
+            repacker = Repacker(reader, scratch, self._arguments.unclosed)
+            splits = {split: repacked(repacker, each) for split, each in inputs.items()}
+            repacker.finish()
+            self.skipped = repacker.skipped
+            features = card_features(repacker.schema, card) if are_fields else None
+            return Gathered(splits, features, options)
+
+        return self._write(gather)
+
+    def _write(self, gather: Callable[[Path], Gathered]) -> Counts:
+        seed = Options.seed if self._arguments.shuffles else None
+        return write_folder(gather, self._arguments.output, self._arguments.shard_size, seed)
+
+    def _to_parquet(self, export: exports.ParquetExport) -> Counts:
+        self.skipped = None
+        with drafted(self._arguments.output) as draft:
+            tables = draft.scratch / "tables"
+            counts = export.write(str(tables), self._arguments.shard_size, sys.stderr.isatty())
+            for file in tables.glob("*.parquet"):
+                file.rename(draft.folder / file.name)
+            paths = {split: f"data-{split}[-.]*parquet" for split in counts if counts[split]}
+            # Arrow and pandas read a folder only if it holds nothing but tables.
+            if paths and list(counts) != ["train"]:
+                (draft.folder / "README.md").write_text(card_text(paths), "utf-8")
+        return counts
 
 
 def _makes_members(reader: Reader) -> bool:
@@ -92,127 +197,24 @@ def _makes_members(reader: Reader) -> bool:
     return bool(reader.plan.joins or any(feed.lifts or feed.pattern for feed in feeds))
 
 
-def _rewritten(arguments: Namespace, corpus: Corpus) -> Outcome:
-    from .._hf.exports import read_shards
-
-    if arguments.unclosed:
-        raise ValueError(f"--unclosed copies members, and makes no new ones. {CONVERT_FIRST}")
-    files = {split: _files_of(shards) for split, shards in corpus.splits.items()}
-    splits = read_shards(files, corpus.load.options, arguments.storage_options)
-    return Outcome(_write(arguments, splits))
-
-
-def _files_of(shards: list[Shard]) -> list[str]:
-    return [url for shard in shards for url in volumes_of(shard.url) or [shard.url]]
-
-
-def _from_other_files(arguments: Namespace, refusal: NotShardsError) -> Outcome:
-    access, home = access_from(arguments), home_of(arguments.shards)
-    files = files_in(home.folder, access) if home else find_files(arguments.shards, access)
-    data = [file for file in files if not (is_description(file) or may_describe(file))]
-    tables = [file for file in data if file.endswith(".parquet")]
-    is_parquet = 2 * len(tables) >= len(data) > 0
-    if not (home or is_parquet):
-        raise refusal
-    if arguments.to != "tar":
-        raise ValueError("--to parquet needs shards. Convert to tar first, and that to Parquet.")
-    if is_parquet or not home:
-        return _from_parquet(arguments, home, tables, data)
-    load = Load.of(Options(**given_options(arguments)), access)
-    reader = load.reader
-    if _makes_members(reader):
-        raise ValueError(f"Columns are joined, lifted and gathered from shards. {CONVERT_FIRST}")
-    splits = loose_splits(home.folder, files)
-    check_split_names(splits)
-
-    def packed(split: str, scratch: Path) -> Iterator[Input]:
-        pack_files(home.folder, splits[split], reader.storage, path := scratch / f"{split}.tar")
-        if load.options.filters:
-            load.survey({split: [Shard(str(path))]})  # Checks the filter's names.
-        yield Input(Shard(home.folder), str(path))
-
-    with drafted(arguments.output) as draft:
-        inputs = {split: packed(split, draft.scratch) for split in splits}
-        return _to_tars(arguments, load, reader, inputs, False, draft)
-
-
-def _from_parquet(
-    arguments: Namespace, home: Home | None, tables: list[str], data: list[str]
-) -> Outcome:
-    """`data` are all the files that were named, and `tables` the Parquet files among them."""
-    from .._hf.exports import files_of_splits, read_parquet
-
-    given = given_options(arguments)
-    if others := sorted(given.keys() - {"columns", "filters", "num_threads"}):
-        raise ValueError(f"The options {others} apply to shards, not to Parquet files.")
-    address: Mapping[str, Any] = {"path": "parquet", "data_files": tables}
-    if not (home and home.address):
-        warn_of_strays(data, {"train": tables})
+def _read_within(folder: str, storage: Storage, path: str) -> bytes:
+    """A stranger's table may name any file or address, and the shards may then be published."""
+    url = path if "://" in path or os.path.isabs(path) else f"{folder}/{path}"
+    if is_local(folder) and is_local(url):
+        is_within = (
+            Path(url.removeprefix("file://")).resolve().is_relative_to(Path(folder).resolve())
+        )
     else:
-        address = home.address
-        if path_of(home.folder):  # The Hub's files are listed under other URLs than they load by.
-            warn_of_strays(data, files_of_splits(address))
-    splits = read_parquet(address, Options(**given), arguments.storage_options)
-    return Outcome(_write(arguments, splits), [])
+        is_within = url.startswith(f"{folder}/") and not re.search(r"(?i)(\.|%2e){2}|::", url)
+    if not is_within:
+        raise WebDatasetError(
+            f"a table names the file {public_url(path)!r}, which is outside its folder",
+            "If you trust the table, load it with `datasets` and pass it to `write`",
+        )
+    return storage.source(url).read(0, None).tobytes()
 
 
-def _write(arguments: Namespace, splits: Mapping[str, Any]) -> dict[str, int]:
-    """Gives the number of samples in each split."""
-    from .._hf.write import write
-
-    write(splits, arguments.output, shard_size=arguments.shard_size, shuffle=arguments.shuffles)
-    counts = dict.fromkeys(splits, 0)
-    for name, count in json.loads((arguments.output / "sizes.json").read_text()).items():
-        counts[name.rpartition("-")[0]] += count
-    return counts
-
-
-def _to_tars(
-    arguments: Namespace,
-    load: Load,
-    reader: Reader,
-    inputs: Mapping[str, Iterable[Input]],
-    has_card_options: bool,
-    draft: Draft,
-) -> Outcome:
-    seed = Options.seed if arguments.shuffles else None
-    repacker = Repacker(reader, draft, arguments.shard_size, seed)
-    prefixes = {split: split if len(inputs) > 1 else "shard" for split in inputs}
-    counts = {split: repacker.write(inputs[split], prefixes[split]) for split in inputs}
-    repacker.check_columns()
-    paths = {split: f"{prefixes[split]}-*.tar" for split in inputs if counts[split]}
-    if has_card_options or _needs_card(paths):
-        from .._hf.layout import format_options
-
-        _write_card(draft, card_text(paths, format_options(load.options)))
-    return Outcome(counts, repacker.skipped)
-
-
-def _to_parquet(arguments: Namespace, corpus: Corpus, draft: Draft) -> Outcome:
-    from .._hf.exports import write_parquet
-
-    names = {split: split if len(corpus.splits) > 1 else "train" for split in corpus.splits}
-    files = {names[split]: _files_of(shards) for split, shards in corpus.splits.items()}
-    written, counts = write_parquet(
-        files,
-        corpus.load.options,
-        arguments.storage_options,
-        draft.scratch,
-        arguments.shard_size,
-        shows_progress=sys.stderr.isatty(),
-    )
-    for file in written:
-        file.rename(draft.folder / file.name)
-    paths = {split: f"data-{name}[-.]*parquet" for split, name in names.items() if counts[name]}
-    if paths and _needs_card(names):
-        _write_card(draft, card_text(paths))
-    return Outcome({split: counts[name] for split, name in names.items()})
-
-
-def _needs_card(splits: Iterable[str]) -> bool:
-    """Without a card, a folder of such names loads as one split, "train"."""
-    return any(split != "train" for split in splits)
-
-
-def _write_card(draft: Draft, text: str) -> None:
-    (draft.folder / "README.md").write_text(text, "utf-8")
+def _warn_of_unused(folder: str, files: Iterable[str]) -> None:
+    if names := [file[len(folder) + 1 :] for file in files]:
+        message = f"Left out {counted(len(names), 'file')} that no row holds, such as {names[:5]}"
+        warnings.warn(message, stacklevel=2)

@@ -14,9 +14,8 @@ from .._storage.storage import path_of
 from .._storage.volumes import blame_shard
 from .._tar.index_formats import write_dali_index
 from .._threads import ordered_map, thread_count
-from .inputs import open_input
-from .problems import problem_facts, problem_lines
-from .terminal import Result, counted
+from .terminal import Result, counted, problem_facts, problem_lines
+from .verify import open_input
 
 
 def run(arguments: Namespace) -> Result:
@@ -28,7 +27,7 @@ def run(arguments: Namespace) -> Result:
 
     def index(url: str) -> int | WebDatasetError:
         try:
-            return write_index(reader, url, paths[url])
+            return _write_index(reader, url, paths[url])
         except MissingShardError:
             raise
         except WebDatasetError as error:
@@ -50,7 +49,7 @@ def run(arguments: Namespace) -> Result:
     )
 
 
-def write_index(reader: Reader, url: str, path: Path) -> int:
+def _write_index(reader: Reader, url: str, path: Path) -> int:
     index = scan(reader.storage.source(url), reader.plan.naming)
     if index.listing.compressed:
         remedy = "Decompress it with `webdataset-builder convert`, which indexes its output"

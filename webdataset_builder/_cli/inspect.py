@@ -1,19 +1,38 @@
 """`inspect`: what some shards hold, and how to load them."""
 
+import fnmatch
+import glob
 import posixpath
+import re
+import string
 from argparse import Namespace
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from itertools import groupby
+from os.path import commonprefix
+from typing import Any
 
-from .._columns.types import Schema
+import pyarrow as pa
+
+from .._columns.types import BYTES, STRING, Array, Media, Schema, Type, describe
 from .._corpus import Corpus
 from .._errors import public_url
-from .._reader.reader import Reader
-from .call import call_lines, patterns_for
+from .._files.patterns import expand, folder_of, is_literal
+from .._index.shard import Shard
+from .._reader.reader import Reader, whole_spans
+from .._reader.report import Report
+from .._storage.storage import Storage
+from .._storage.volumes import volumes_of
+from .._tar.keys import KEY
+from .arguments import given_options
 from .census import Census, combined, take_census
-from .fields import field_facts, field_lines, find_examples
-from .inputs import open_input
 from .preview import draw_preview
-from .problems import problem_facts, problem_lines
-from .terminal import Result, counted, size_text, table
+from .terminal import Result, counted, problem_facts, problem_lines, size_text, table
+from .verify import open_input
+
+MOST_EXAMPLES, LONGEST_EXAMPLE, FEWEST_FOLDED = 3, 60, 3
+LARGEST_SHOWN = 1 << 20
 
 
 def run(arguments: Namespace) -> Result:
@@ -39,17 +58,16 @@ def run(arguments: Namespace) -> Result:
 
 
 def _card(corpus: Corpus, schema: Schema, by_split: dict[str, Census]) -> Result:
-    from .._hf.exports import card_yaml
+    from .._hf.card import card_features, card_text
 
     for census in by_split.values():
         if census.problems:
             raise census.problems[0]
     folder = _place_of_card(corpus)
     storage = corpus.load.storage
-    paths = {s: patterns_for(shards, storage, f"{folder}/") for s, shards in corpus.splits.items()}
-    counts = {split: census.samples for split, census in by_split.items()}
-    sizes = {split: census.size for split, census in by_split.items()}
-    card = card_yaml(schema, corpus.load.options, paths, counts, sizes).rstrip()
+    paths = {s: _patterns_for(shards, storage, f"{folder}/") for s, shards in corpus.splits.items()}
+    amounts = {split: (census.samples, census.size) for split, census in by_split.items()}
+    card = card_text(paths, corpus.load.options, card_features(schema), amounts).rstrip()
     return Result({"card": card}, card.split("\n"))
 
 
@@ -68,9 +86,9 @@ def _summary(
     arguments: Namespace, corpus: Corpus, reader: Reader, by_split: dict[str, Census]
 ) -> Result:
     total = combined(by_split.values())
-    fields = field_facts(reader.plan.schema, total)
-    examples = find_examples(reader, corpus.shards)
-    call = call_lines(arguments, corpus)
+    fields = _field_facts(reader.plan.schema, total)
+    examples = _find_examples(reader, corpus.shards)
+    call = _call_lines(arguments, corpus)
     facts = {
         **_counts(total),
         "splits": {split: _counts(census) for split, census in by_split.items()},
@@ -82,7 +100,7 @@ def _summary(
     lines = [", ".join(_amounts(total)), ""]
     if list(by_split) != ["train"]:
         lines += [*table([(split, *_amounts(census)) for split, census in by_split.items()]), ""]
-    lines += [*field_lines(fields, examples), "", *call]
+    lines += [*_field_lines(fields, examples), "", *call]
     if total.problems:
         lines += ["", *problem_lines(total.problems, arguments)]
     return Result(facts, lines, is_clean=not total.problems)
@@ -96,3 +114,137 @@ def _amounts(census: Census) -> list[str]:
     samples = counted(census.samples, "sample")
     samples = f"about {samples} (an estimate)" if census.is_estimate else samples
     return [counted(census.shards, "shard"), size_text(census.size), samples]
+
+
+# The table of fields
+
+
+def _field_facts(schema: Schema, census: Census) -> dict[str, dict[str, Any]]:
+    return {
+        name: {
+            "type": describe(type_),
+            "presence": census.present[name] / max(1, census.seen),
+            "mean_size": census.sizes[name] / max(1, census.present[name]),
+        }
+        for name, type_ in schema.items()
+    }
+
+
+def _find_examples(reader: Reader, shards: Sequence[Shard]) -> dict[str, list[str]]:
+    """The first values of each column, and the first keys, as short text."""
+    report, schema = Report(is_muted=True), reader.plan.schema
+    reader = replace(reader, stops_early=True)
+    with closing(reader.batches(shards, whole_spans(shards), report)) as batches:
+        rows = next((batch.table for batch in batches if len(batch.table)), None)
+    if rows is None:
+        return {}
+    firsts = {name: rows[name].drop_null()[:MOST_EXAMPLES] for name in (KEY, *schema)}
+    return {
+        name: [_shown(values[n : n + 1], schema.get(name, STRING)) for n in range(len(values))]
+        for name, values in firsts.items()
+    }
+
+
+def _field_lines(fields: Mapping[str, Any], examples: Mapping[str, list[str]]) -> list[str]:
+    """Fields that differ only in their numbers, such as a video's frames, share a line."""
+    families: dict[tuple[str, str], list[str]] = {}
+    for name, facts in fields.items():
+        families.setdefault((re.sub(r"\d+(?=.*\.)", "*", name), facts["type"]), []).append(name)
+    rows = [("field", "present", "mean size", "type")]
+    values = [(KEY, examples.get(KEY, []))]
+    for (pattern, type_), names in families.items():
+        is_folded = len(names) >= FEWEST_FOLDED
+        for line in [names] if is_folded else [[name] for name in names]:
+            label = pattern if is_folded else line[0]
+            presence = max(fields[name]["presence"] for name in line)
+            size = sum(fields[name]["mean_size"] for name in line) / len(line)
+            count = f" ({len(line):,} fields)" if is_folded else ""
+            rows.append((label + count, _percent(presence), size_text(size), type_))
+            values.append((label, examples.get(line[0], [])))
+    shown = [(label, ", ".join(texts)) for label, texts in values if texts]
+    return table(rows) + (["", *table([("field", "examples"), *shown])] if shown else [])
+
+
+def _shown(cell: pa.ChunkedArray, type_: Type) -> str:
+    if isinstance(type_, Media):
+        text = str(cell[0]["path"].as_py())
+    elif isinstance(type_, list) and isinstance(type_[0], Media):
+        text = f"<{counted(len(cell[0]), 'file')}>"
+    elif type_ == BYTES or cell.nbytes > LARGEST_SHOWN:
+        text = f"<{size_text(len(cell[0].as_buffer()) if type_ == BYTES else cell.nbytes)}>"
+    elif isinstance(type_, Array):
+        value, shape = cell[0], []
+        while isinstance(value, pa.ListScalar):
+            shape.append(len(value))
+            value = value[0] if len(value) else None
+        text = f"<shape {tuple(shape)}>"
+    else:
+        text = repr(cell[0].as_py())
+    return text if len(text) <= LONGEST_EXAMPLE else f"{text[: LONGEST_EXAMPLE - 3]}..."
+
+
+def _percent(share: float) -> str:
+    """Never rounds to all, or to none."""
+    return f"{share:.0%}" if share in (0, 1) else f"{min(0.999, max(0.001, share)):.1%}"
+
+
+# The call that loads the shards
+
+
+def _call_lines(arguments: Namespace, corpus: Corpus) -> list[str]:
+    split = "train" if "train" in corpus.splits else next(iter(corpus.splits))
+    options = {"split": split, "streaming": True, **given_options(arguments)}
+    if arguments.join:
+        options["join"] = public_url(arguments.join)
+    if corpus.home and corpus.home.address:
+        address = dict(corpus.home.address)
+        return _load_dataset(address.pop("path"), address | options)
+    patterns = list(map(public_url, arguments.shards))
+    files: Any = _single(patterns)
+    if corpus.home or any(map(folder_of, patterns)):
+        storage = corpus.load.storage
+        files = {s: _single(_patterns_for(shards, storage)) for s, shards in corpus.splits.items()}
+    elif any(expand(pattern) != [pattern] for pattern in patterns):
+        # `load` looks up long lists of URLs in parallel.
+        call = f"ds = webdataset_builder.load({files!r}, {_keywords(options)})"
+        return ["import webdataset_builder", call]
+    return _load_dataset("webdataset", {"data_files": files, **options})
+
+
+def _patterns_for(shards: Sequence[Shard], storage: Storage, base: str = "") -> list[str]:
+    """A glob for each folder where one names just these shards, in order. Relative to `base`."""
+    files = [public_url(url) for shard in shards for url in volumes_of(shard.url) or [shard.url]]
+    patterns = []
+    for folder, run in groupby(files, posixpath.dirname):
+        names = list(map(posixpath.basename, run))
+        start = _common_start(names).rstrip(string.digits)
+        end = _common_start([name[::-1] for name in names])[::-1].lstrip(string.digits)
+        pattern = f"{glob.escape(start)}*{glob.escape(end)}"
+        matched = sorted(fnmatch.filter(storage.names_in(folder) or (), pattern))
+        place = f"{folder}/".removeprefix(base)
+        if len(names) > 1 and matched == names:
+            patterns.append(glob.escape(place) + pattern)
+        else:
+            paths = [place + name for name in names]
+            patterns += [path if is_literal(path) else glob.escape(path) for path in paths]
+    return patterns
+
+
+def _common_start(names: list[str]) -> str:
+    return commonprefix(names)  # noqa: RUF071  These are names, and not paths.
+
+
+def _load_dataset(path: str, keywords: dict[str, Any]) -> list[str]:
+    return [
+        "import datasets, webdataset_builder",
+        "webdataset_builder.register()",
+        f"ds = datasets.load_dataset({path!r}, {_keywords(keywords)})",
+    ]
+
+
+def _keywords(values: dict[str, Any]) -> str:
+    return ", ".join(f"{name}={value!r}" for name, value in values.items())
+
+
+def _single(patterns: list[str]) -> str | list[str]:
+    return patterns[0] if len(patterns) == 1 else patterns

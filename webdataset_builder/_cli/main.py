@@ -1,5 +1,6 @@
 """Runs a command, and turns its result or its error into output and an exit status."""
 
+import io
 import json
 import logging
 import os
@@ -11,8 +12,8 @@ from contextlib import ExitStack
 from importlib import import_module
 
 from .._errors import WebDatasetError, logger
-from .arguments import in_flags, parser
-from .terminal import Result, complain, printable
+from .arguments import parser
+from .terminal import Result, complain, in_flags, printable
 
 CLEAN, PROBLEMS, WRONG_CALL, INTERRUPTED = 0, 1, 2, 130
 
@@ -34,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if arguments.json:
             _print(json.dumps({"error": message}))
         return WRONG_CALL if _is_callers_mistake(error) else PROBLEMS
-    _print(json.dumps(result.facts) if arguments.json else _text(result.lines))
+    _print(json.dumps(result.facts) if arguments.json else "\n".join(map(printable, result.lines)))
     return CLEAN if result.is_clean else PROBLEMS
 
 
@@ -63,13 +64,10 @@ def _is_callers_mistake(error: Exception) -> bool:
 
 
 def _print(text: str) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         print(text, flush=True)
     except BrokenPipeError:
         # The reader has left, as `head` does. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-
-
-def _text(lines: list[str]) -> str:
-    encoding = sys.stdout.encoding or "utf-8"
-    return "\n".join(map(printable, lines)).encode(encoding, "backslashreplace").decode(encoding)

@@ -1,152 +1,170 @@
-"""Copies samples into clean tars: sorted by sample, evenly sized, uncompressed and indexed.
+"""Chooses the members that `convert` copies, in order of sample, from shards or loose files.
 
-Members keep their names and bytes; a link becomes the file that it names.
+Members keep their bytes, and a link becomes the file that it names. They keep their names too,
+except under `key_rule="stem"`, where they get names that every reader pairs.
 """
 
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from .._columns.table import Conversion
-from .._errors import CutCompressionError, SchemaError, ShardError, WebDatasetError
+from .._columns.types import Schema, join_schemas
+from .._errors import CutCompressionError, SchemaError, UnclosedError, WebDatasetError
+from .._index.index import Index
 from .._index.scan import can_hop_through, list_members
 from .._index.shard import Shard
 from .._progress import progress
 from .._reader.part import Part
 from .._reader.reader import Reader
+from .._storage.cache.copies import local_copy
 from .._storage.local import LocalFile
+from .._storage.source import Source, changed
+from .._storage.storage import Storage, is_local
 from .._storage.tar_stream import TarStream
-from .._storage.volumes import blame_shard, volumes_of
+from .._storage.volumes import volumes_of
 from .._survey.grouping import GroupingCheck
+from .._tar.keys import with_folders_moved
 from .._tar.members import BLOCK
-from .._tar.packing import Contents
+from .._tar.packing import Contents, header
 from .._tar.samples import Samples
-from .._writer.draft import Draft
-from .._writer.shards import size_in_tar, write_shards
-from .._writer.shuffle import shuffled
-from .problems import Findings, check, require_columns
+from .._writer.shards import Split, size_in_tar
+from .._writer.spill import spilled
+from .verify import check, require_columns
 
 
-class Input(NamedTuple):
-    shard: Shard
-    path: str
-    """A local, uncompressed tar with the shard's members. Regrouping needs such a file."""
-    damage: ShardError | None = None
-    """What is wrong with the shard's compression, if anything."""
+class _OneFile(Storage):
+    """Lets the reader take a file that has no name for the shard of any URL."""
+
+    def __init__(self, storage: Storage, file: Source) -> None:
+        super().__init__(replace(storage.access, shard_cache=None))
+        self._file = file
+
+    def source(self, url: str) -> Source:
+        return self._file
 
 
 class Repacker:
-    def __init__(self, reader: Reader, draft: Draft, shard_size: int, seed: int | None) -> None:
-        """A seed shuffles the samples of each split."""
-        self._reader, self._draft, self._shard_size, self._seed = reader, draft, shard_size, seed
+    def __init__(self, reader: Reader, scratch: Path, are_unclosed: bool) -> None:
+        self._reader, self._scratch, self._are_unclosed = reader, scratch, are_unclosed
         self._fields: set[str] = set()
+        self._emptied = 0
+        self.schema: Schema = {}
+        """Holds all the values so far."""
         self.skipped: list[WebDatasetError] = []
 
-    def write(self, inputs: Iterable[Input], prefix: str) -> int:
-        """Writes one split, and returns the number of its samples."""
-        sound = [
-            (LocalFile(each.path), samples)
-            for number, each in enumerate(inputs)
-            for samples in self._read(each, judges_keys=not number)
+    def of_shards(self, shards: Sequence[Shard]) -> Split:
+        # A count file vouches for the key rule. Otherwise the first shard is the judge of it.
+        splits = [
+            self._of_shard(shard.url, judges_keys=shard is shards[0] and shard.count is None)
+            for shard in progress(shards, len(shards), "Reading")
         ]
-        chosen = [(file, _selected(self._reader, samples)) for file, samples in sound]
-        count = sum(len(samples) for _, samples in chosen)
-        if emptied := sum(len(samples) for _, samples in sound) - count:
-            warnings.warn(f"Left out {emptied} samples that have none of the columns", stacklevel=2)
-        total = sum(size_in_tar(samples) for _, samples in chosen)
-        contents: Iterable[Contents] = (
-            Contents(samples, file.read(0, None))
-            for file, samples in progress(chosen, len(chosen), "Writing")
-            if len(samples)
-        )
-        if self._seed is not None:
-            contents = shuffled(contents, self._seed, self._draft.scratch)
-        write_shards(contents, total, self._shard_size, self._draft.folder, prefix)
-        return count
+        contents = (split.contents for split in progress(splits, len(splits), "Writing"))
+        samples, size = sum(split.samples for split in splits), sum(split.size for split in splits)
+        return Split(samples, size, chain.from_iterable(contents))
 
-    def check_columns(self) -> None:
+    def of_files(self, folder: str, urls: Mapping[str, str]) -> Split:
+        """Loose files, by the names that they get as members."""
+        return self._of_copy(folder, lambda: _as_tar(urls, self._reader.storage), None, True)
+
+    def finish(self) -> None:
         require_columns(self._reader, self._fields)
+        if self._emptied:
+            message = f"Left out {self._emptied} samples that have none of the columns"
+            warnings.warn(message, stacklevel=2)
 
-    def _read(self, given: Input, judges_keys: bool) -> list[Samples]:
-        grouping = GroupingCheck(self._reader.plan, given.shard.url)
-        shard = replace(given.shard, url=given.path, sidecar=None, count=None)
-        sound, findings = _sound_samples(self._reader, shard, grouping if judges_keys else None)
-        problems = findings.problems
+    def _of_shard(self, url: str, judges_keys: bool) -> Split:
+        source = self._reader.storage.source(url)
+        if is_local(url) and not volumes_of(url) and can_hop_through(source):
+            file = LocalFile(url, use_mmap=True)
+            runs = self._chosen(file, None, judges_keys)
+            return _split(runs, (Contents(run, file.read(0, None)) for run in runs))
+        with closing(TarStream(source, source.open(), 0, self._reader.plan.naming.key_rule)) as tar:
+            return self._of_copy(url, lambda: iter(tar.read, b""), tar, judges_keys)
+
+    def _of_copy(
+        self,
+        url: str,
+        pieces: Callable[[], Iterable[bytes]],
+        stream: TarStream | None,
+        judges_keys: bool,
+    ) -> Split:
+        """The samples wait in a spill, since a copy for each shard would keep a file open."""
+        with local_copy(url, pieces, self._scratch) as copy:
+            runs = self._chosen(copy, stream, judges_keys)
+            data = copy.read(0, None)
+            return _split(runs, spilled((Contents(run, data) for run in runs), self._scratch))
+
+    def _chosen(self, file: Source, stream: TarStream | None, judges_keys: bool) -> list[Samples]:
+        """The selected members of the sound samples of a plain tar, which came from `stream`."""
+        reader = replace(self._reader, storage=_OneFile(self._reader.storage, file))
+        listing, scanner = list_members(file)
+        is_unclosed = isinstance(scanner.damage, UnclosedError)
+        if stream:
+            stream.judge(scanner)
+        # Whoever did not close the tar did not close its compressor either.
+        is_excused = isinstance(scanner.damage, UnclosedError | CutCompressionError)
+        if self._are_unclosed and is_unclosed and is_excused:
+            scanner.damage = None
+        shard = Shard(file.url, index=Index(listing, reader.plan.naming, scanner))
+        runs: list[Samples] = []
+
+        def keep_sound(part: Part, conversion: Conversion, schema: Schema) -> None:
+            self.schema = join_schemas(self.schema, schema)
+            sound = _sound(part, conversion, reader.plan.selection.codecs.size_limit)
+            runs.append(_selected(reader, sound))
+            self._emptied += len(sound) - len(runs[-1])
+
+        grouping = GroupingCheck(reader.plan)
+        findings = check(reader, shard, keep_sound, grouping if judges_keys else None)
         self._fields |= findings.fields
-        if given.damage:  # Damaged compression explains whatever is wrong with the tar inside.
-            problems = [*(p for p in problems if not isinstance(p, ShardError)), given.damage]
-        self.skipped += [blame_shard(problem, given.shard.url) for problem in problems]
-        if self.skipped and self._reader.plan.on_error == "raise":
+        self.skipped += findings.problems
+        if self.skipped and reader.plan.on_error == "raise":
             raise self.skipped[0]
-        try:
-            grouping.check()
-        except SchemaError as error:  # Wrong grouping harms a copy only if that is shuffled.
-            if self._seed is not None:
-                raise
-            warnings.warn(str(error), stacklevel=2)
-        return sound
+        grouping.check()
+        return list(filter(len, runs))
 
 
-def plain_inputs(
-    reader: Reader, shards: Sequence[Shard], scratch: Path, are_unclosed: bool
-) -> Iterator[Input]:
-    """Copies are named files beside the output, since all must last until the split is written."""
-    for number, shard in enumerate(progress(shards, len(shards), "Reading")):
-        yield _plain_input(reader, shard, scratch / f"input-{number}.tar", are_unclosed)
+def _split(runs: list[Samples], contents: Iterable[Contents]) -> Split:
+    return Split(sum(map(len, runs)), sum(map(size_in_tar, runs)), contents)
 
 
-def _plain_input(reader: Reader, shard: Shard, copy: Path, is_unclosed: bool) -> Input:
-    source = reader.storage.source(shard.url)
-    is_plain = can_hop_through(source) and not volumes_of(shard.url)
-    if is_plain and not (is_unclosed and _ends_after_a_member(shard.url)):
-        return Input(shard, shard.url)
-    copy.unlink(missing_ok=True)  # An earlier split's copy may still be mapped.
-    stream = TarStream(source, source.open(), 0, reader.plan.naming.key_rule)
-    with closing(stream), copy.open("wb") as out:
-        out.writelines(iter(stream.read, b""))
-        out.flush()
-        if is_unclosed and _ends_after_a_member(str(copy)):
-            out.write(bytes(2 * BLOCK))
-            if isinstance(stream.damage, CutCompressionError):
-                stream.damage = None  # Its compressor was not closed either.
-    return Input(shard, str(copy), stream.damage)
-
-
-def _ends_after_a_member(path: str) -> bool:
-    file = LocalFile(path)
-    scanner = list_members(file)[1]
-    return bool(scanner.damage) and scanner.position == file.stat().size != 0
-
-
-def _sound_samples(
-    reader: Reader, shard: Shard, grouping: GroupingCheck | None
-) -> tuple[list[Samples], Findings]:
-    sound = []
-
-    def keep_sound(part: Part, conversion: Conversion, _: object) -> None:
-        samples = part.chunk.samples
-        too_large = samples.members.offset[
-            samples.members.size > reader.plan.selection.codecs.size_limit
-        ]
-        # A member that is too large for a table, or of another type, can still be copied.
-        for sample, problem in list(conversion.problems.items()):
-            is_judged = part.first + sample not in part.problems
-            if is_judged and (isinstance(problem, SchemaError) or problem.offset in too_large):
-                del conversion.problems[sample]
-        sound.append(samples.where(~np.isin(np.arange(len(samples)), list(conversion.problems))))
-
-    return sound, check(reader, shard, keep_sound, grouping)
+def _sound(part: Part, conversion: Conversion, size_limit: int) -> Samples:
+    """A member that is too large for a table, or of another type, can still be copied."""
+    samples = part.chunk.samples
+    too_large = samples.members.offset[samples.members.size > size_limit]
+    for sample, problem in list(conversion.problems.items()):
+        is_judged = part.first + sample not in part.problems
+        if is_judged and (isinstance(problem, SchemaError) or problem.offset in too_large):
+            del conversion.problems[sample]
+    return samples.where(~np.isin(np.arange(len(samples)), list(conversion.problems)))
 
 
 def _selected(reader: Reader, samples: Samples) -> Samples:
     """The members of the selected columns, in the samples that have any."""
-    is_selected = [bool(reader.plan.selection.columns_of(field)) for field in samples.fields]
-    rows = np.flatnonzero(np.array(is_selected, bool)[samples.field])
-    bounds = rows.searchsorted(samples.bounds)
-    kept = replace(samples, members=samples.members[rows], field=samples.field[rows], bounds=bounds)
+    rows = np.flatnonzero(samples.of_fields(lambda f: bool(reader.plan.selection.columns_of(f))))
+    members, bounds = samples.members[rows], rows.searchsorted(samples.bounds)
+    if reader.plan.naming.key_rule == "stem":
+        members = replace(members, names=with_folders_moved(members.names))
+    kept = replace(samples, members=members, field=samples.field[rows], bounds=bounds)
     return kept.where(np.diff(bounds) > 0)
+
+
+def _as_tar(urls: Mapping[str, str], storage: Storage) -> Iterator[bytes]:
+    for name, url in progress(urls.items(), len(urls), "Gathering"):
+        source = storage.source(url)
+        size = left = source.stat().size or 0
+        yield header(name.encode(errors="surrogateescape"), size)
+        with closing(source.open()) as pieces:
+            for piece in pieces:
+                left -= len(piece)
+                yield piece
+        if left:
+            raise changed(url)
+        yield bytes(-size % BLOCK)
+    yield bytes(2 * BLOCK)

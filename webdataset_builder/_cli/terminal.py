@@ -1,8 +1,12 @@
 """What is printed. Names come from strangers' files, so nothing reaches the terminal unescaped."""
 
+import re
 import sys
-from collections.abc import Sequence
+from argparse import Namespace
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
+
+from .._errors import WebDatasetError
 
 
 class Result(NamedTuple):
@@ -33,3 +37,28 @@ def size_text(size: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def in_flags(message: str, arguments: Namespace) -> str:
+    """Remedies name the options of `load_dataset`. Those that this command has are flags."""
+    message = re.sub(r"decoders=\{'([^']+)': '(\w+)'\}", r"--decoder \1=\2", message)
+    return re.sub(
+        r"\b(on_error|key_rule|missing)='(\w+)'",
+        lambda m: f"--{m[1].replace('_', '-')} {m[2]}" if m[1] in arguments else m[0],
+        message,
+    )
+
+
+def problem_lines(problems: Iterable[WebDatasetError], arguments: Namespace) -> list[str]:
+    return [in_flags(str(problem), arguments) for problem in problems]
+
+
+def problem_facts(
+    problems: Iterable[WebDatasetError], arguments: Namespace
+) -> list[dict[str, Any]]:
+    names = "shard", "key", "member", "offset", "cause"
+    return [
+        {name: getattr(problem, name) for name in names}
+        | {"remedy": in_flags(problem.remedy, arguments)}
+        for problem in problems
+    ]

@@ -1,25 +1,32 @@
-"""`verify`: every problem in every shard."""
+"""`verify`: every problem in every shard. The other commands open and check shards with it."""
 
 import warnings
 from argparse import Namespace
+from collections.abc import Callable, Collection
+from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 
 from .._columns.codecs import bytes_remedy
 from .._columns.table import Conversion
 from .._columns.types import Media, Schema
-from .._corpus import Corpus
+from .._corpus import Corpus, open_corpus
 from .._errors import CountFileWarning, SampleError, SchemaError, WebDatasetError
 from .._index.shard import Shard
 from .._index.sidecars import stated_total
+from .._order.epoch import Span
 from .._progress import progress
 from .._reader.part import Part
+from .._reader.reader import Reader
+from .._reader.report import Report
+from .._storage.access import Access
 from .._survey.grouping import GroupingCheck
+from .._survey.inference import fields_text
 from .._tar.members import names_text
-from .._threads import ordered_map, thread_count
-from .inputs import open_input, settled_reader
-from .problems import Findings, check, problem_facts, problem_lines, require_columns
-from .terminal import Result, counted
+from .._threads import check_stop, ordered_map, thread_count
+from .arguments import given_options
+from .terminal import Result, counted, problem_facts, problem_lines
 
 
 def run(arguments: Namespace) -> Result:
@@ -50,6 +57,66 @@ def run(arguments: Namespace) -> Result:
     )
 
 
+def open_input(arguments: Namespace, needs_splits: bool = True) -> Corpus:
+    access = Access(None, arguments.storage_options)
+    return open_corpus(arguments.shards, given_options(arguments), access, needs_splits)
+
+
+def settled_reader(corpus: Corpus) -> Reader:
+    """For the commands that infer no schema, but must still know what the options' names mean."""
+    load = corpus.load
+    return load.survey(corpus.splits) if load.has_open_names else load.reader
+
+
+class Findings(Report):
+    def __init__(self) -> None:
+        super().__init__()
+        self.problems: list[WebDatasetError] = []
+        self.samples = 0
+        self.fields: set[str] = set()
+
+    def bad_shard(self, error: WebDatasetError, whole_samples: int) -> None:
+        self.problems.append(error)
+
+
+def check(
+    reader: Reader,
+    shard: Shard,
+    visit: Callable[[Part, Conversion, Schema], None],
+    grouping: GroupingCheck | None = None,
+) -> Findings:
+    """Reads a shard as a cache build would, but collects its problems.
+
+    `visit` sees each part, and may add to the problems of its conversion.
+    """
+    findings = Findings()
+    spans = [Span(0, 0, None if reader.plan.judge else shard.count)]
+    try:
+        if reader.indexes.from_sidecar(shard):  # A load may do without it, but here it is checked.
+            shard = replace(shard, is_sidecar_optional=False)
+        conversions = reader.widening(reader.parts([shard], spans, findings))
+        with closing(findings), closing(conversions):
+            for part, conversion, schema in conversions:
+                check_stop()
+                visit(part, conversion, schema)
+                if grouping:
+                    grouping.add(part)
+                findings.fields.update(part.chunk.samples.fields)
+                findings.samples += len(part)
+                for _, error in sorted(conversion.problems.items()):
+                    findings.problems.append(error.in_shard(shard.url))
+    except WebDatasetError as error:
+        findings.problems.append(error)
+    return findings
+
+
+def require_columns(reader: Reader, fields: Collection[str]) -> None:
+    found = {column for field in fields for column in reader.plan.selection.columns_of(field)}
+    if unseen := [name for name in reader.plan.selection.feeds or () if name not in found]:
+        listed = fields_text(sorted(fields))
+        raise ValueError(f"No sample has a member for {unseen}. {listed} Check --columns.")
+
+
 def _open(arguments: Namespace) -> tuple[Corpus, list[WebDatasetError]]:
     """A malformed count file is only a warning to a load, but a problem here."""
     with warnings.catch_warnings(record=True) as caught:
@@ -76,6 +143,7 @@ def _decode_media(part: Part, conversion: Conversion, schema: Schema) -> None:
         if not isinstance(type_, Media):
             continue
         for sample, value in zip(owners.tolist(), column.to_pylist(), strict=True):
+            check_stop()
             try:
                 if value:
                     decode_fully(type_.kind, value)

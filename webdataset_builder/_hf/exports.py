@@ -1,99 +1,138 @@
-"""What the command line needs of `datasets`: a card, Parquet, and media decoders."""
+"""What the command line needs of `datasets`, which patches `open` and `os` here: no I/O."""
 
-from collections.abc import Collection, Mapping
+import posixpath
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import datasets
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from .._columns.paths import splits_of
-from .._columns.types import Schema
+from .._errors import public_url
+from .._files.finding import shards_among
+from .._index.shard import Shard
 from .._options import Options
-from .._tar.keys import KEY
-from .._writer.card import card_text, split_infos
+from .._storage.access import Access
+from .._storage.storage import Storage
+from .._tar.keys import KEY, URL
+from . import internals
+from .card import card_beside
 from .features.media import MEDIA
-from .features.schemas import features_of
-from .layout import format_options
-from .parquet import ParquetExport
 from .registry import registered
+from .rows.values import Row, map_media
 from .webdataset import WebDataset
-from .write import for_card
+
+Files = Mapping[str, list[str]]
+"""URLs by split."""
 
 
-def card_yaml(
-    schema: Schema,
-    options: Options,
-    paths: Mapping[str, list[str]],
-    counts: Mapping[str, int],
-    sizes: Mapping[str, int],
-) -> str:
-    features = features_of({name: for_card(type_) for name, type_ in schema.items()})
-    info = {"features": features._to_yaml_list(), "splits": split_infos(counts, sizes)}
-    return card_text(paths, format_options(options), info)
-
-
-def write_parquet(
-    files: Mapping[str, list[str]],
-    options: Options,
-    storage_options: dict[str, Any],
-    scratch: Path,
-    shard_size: int,
-    shows_progress: bool,
-) -> tuple[list[Path], dict[str, int]]:
-    """The Parquet files, somewhere under `scratch`, and the number of rows in each split."""
-    if not shows_progress:
-        datasets.disable_progress_bars()
-    builder = ParquetExport(
-        data_files=files,
-        dataset_name="data",
-        storage_options=storage_options,
-        **options.by_name(),
-    )
-    folder = scratch / "parquet"
-    builder.download_and_prepare(str(folder), file_format="parquet", max_shard_size=shard_size)
-    counts = {split: builder.info.splits[split].num_examples for split in files}
-    return sorted(folder.glob("*.parquet")), counts
+def card_of(
+    address: Mapping[str, str] | None, shards: Sequence[Shard], storage: Storage
+) -> datasets.DatasetInfo:
+    """The card of the dataset at an address, or else the one beside the shards."""
+    if not address:
+        return card_beside(shards, storage)
+    with registered():
+        options = storage.access.storage_options or None
+        return datasets.load_dataset_builder(**address, storage_options=options).card
 
 
 def read_shards(
-    files: Mapping[str, list[str]], options: Options, storage_options: dict[str, Any]
+    files: Files, options: Options, access: Access, card: datasets.DatasetInfo
 ) -> dict[str, datasets.IterableDataset]:
     """A stream for each split, whose features hold every value."""
-    given = options.by_name() | {"infer_samples": "all"}
-    builder = WebDataset(data_files=files, storage_options=storage_options, **given)
-    return dict(builder.as_streaming_dataset())
+    given = options.by_name() | {"infer_samples": "all", "storage_options": access.storage_options}
+    return dict(WebDataset(data_files=files, info=card, **given).as_streaming_dataset())
 
 
-def files_of_splits(address: Mapping[str, Any]) -> dict[str, list[str]]:
-    with registered():
-        files = datasets.load_dataset_builder(**address).config.data_files
-    return {str(split): list(urls) for split, urls in files.items()}
+class ParquetExport(WebDataset):
+    """`__url__` holds the name of the shard, since its path would tell of this machine."""
+
+    @classmethod
+    def of(cls, files: Files, options: Options, access: Access, card: datasets.DatasetInfo) -> Self:
+        given = options.by_name() | {"storage_options": access.storage_options}
+        return cls(data_files=files, dataset_name="data", info=card, **given)
+
+    def write(self, folder: str, shard_size: int, shows_progress: bool) -> dict[str, int]:
+        """Returns the number of rows in each split."""
+        if not shows_progress:
+            datasets.disable_progress_bars()
+        self.download_and_prepare(folder, file_format="parquet", max_shard_size=shard_size)
+        return {str(name): split.num_examples for name, split in self.info.splits.items()}
+
+    def _split_generators(self, dl_manager: Any) -> list[datasets.SplitGenerator]:
+        splits = super()._split_generators(dl_manager)
+        self._names = {}
+        for split, files in zip(splits, self.config.data_files.values(), strict=True):
+            urls = shards_among(files, self._reader.storage)
+            # A remote shard is read from a copy, which has another name.
+            for shard, url in zip(split.gen_kwargs["shards"], urls, strict=True):
+                self._names[shard.url] = posixpath.basename(public_url(url))
+        return splits
+
+    def _generate_tables(self, shards: list[Shard]) -> Iterator[tuple[Any, pa.Table]]:
+        urls, names = pa.array(self._names), pa.array(self._names.values())
+        for key, table in super()._generate_tables(shards):
+            column = names.take(pc.index_in(table[URL], urls))
+            yield key, table.set_column(table.schema.get_field_index(URL), URL, column)
+
+
+def folder_features(kind: str, classes: list[str]) -> dict[str, Any]:
+    """Those of a folder of media without metadata."""
+    return {
+        kind: MEDIA[kind](),
+        **({"label": datasets.ClassLabel(names=classes)} if classes else {}),
+    }
+
+
+def listed_rows(
+    kind: str, files: list[str], access: Access
+) -> tuple[dict[str, Any], list[tuple[str, Row]]]:
+    """What `imagefolder` or its kin reads from the metadata among `files`, with media as paths.
+
+    Each row comes with the first file that it names.
+    """
+    # These are no patterns, and resolving them as such would look at each file.
+    listed = internals.DataFilesDict(train=internals.DataFilesList(files, []))
+    load = partial(datasets.load_dataset, f"{kind}folder", storage_options=access.storage_options)
+    stream = load(data_files=listed, split="train", streaming=True)
+
+    def first_path(row: Row) -> str:
+        paths: list[str] = []
+        map_media(row, features, lambda path, *_: paths.append(path))
+        return next(iter(paths), "")
+
+    # The stream itself would encode its rows, which for sound takes torchcodec.
+    features = stream.features
+    return features, [(first_path(row), row) for _, row in stream._ex_iterable]
 
 
 def read_parquet(
-    address: Mapping[str, Any], options: Options, storage_options: dict[str, Any]
-) -> dict[str, datasets.IterableDataset]:
-    """A stream for each split. The key is kept whichever columns are selected."""
-    load = partial(datasets.load_dataset, **address, storage_options=storage_options)
+    address: Mapping[str, Any], options: Options, access: Access
+) -> tuple[dict[str, datasets.IterableDataset], Files]:
+    """An undecoded stream for each split, and its files. The key is always among its columns."""
+    given = {**address, "storage_options": access.storage_options}
     with registered():
-        splits = load(streaming=True)
+        builder = datasets.load_dataset_builder(**given)
+        splits = builder.as_streaming_dataset()
         if options.filters:
             features = next(iter(splits.values())).features or datasets.Features()
             is_flat = isinstance(options.filters[0], tuple)
             choices = [options.filters] if is_flat else options.filters
             filters = [[_nested(condition, features) for condition in each] for each in choices]
             _check_types(filters, features.arrow_schema)
-            splits = load(streaming=True, filters=filters)
+            splits = datasets.load_dataset(**given, streaming=True, filters=filters)
     if columns := options.columns:
         entries = columns if isinstance(columns, Mapping) else {name: name for name in columns}
         renamed = {entry: name for name, entry in entries.items() if entry != name}
         for split, rows in splits.items():
             keys = {KEY}.intersection(rows.column_names or ()).difference(entries.values())
             splits[split] = rows.select_columns([*entries.values(), *keys]).rename_columns(renamed)
-    return {str(split): rows for split, rows in splits.items()}
+    streams = {str(split): rows.decode(False) for split, rows in splits.items()}
+    return streams, builder.config.data_files
 
 
 def _nested(condition: tuple[str, str, Any], columns: Collection[str]) -> tuple[Any, ...]:

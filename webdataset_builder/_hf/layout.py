@@ -10,7 +10,6 @@ import datasets
 import yaml
 from fsspec.utils import glob_translate
 
-from .._options import FORMAT_OPTIONS, Options
 from .._storage.access import Access
 from . import internals
 from .registry import registered
@@ -46,7 +45,7 @@ def layout_of(address: dict[str, str], access: Access) -> Layout | None:
     if not isinstance(builder, WebDataset):
         return None
     files = {str(split): list(urls) for split, urls in builder.config.data_files.items()}
-    return Layout(files, format_options(builder.config))
+    return Layout(files, builder.config.of_format())
 
 
 def _refusal(error: Exception, address: dict[str, str], access: Access) -> str:
@@ -58,12 +57,6 @@ def _refusal(error: Exception, address: dict[str, str], access: Access) -> str:
             )
     cause = " ".join(str(error).split())
     return f"All shards are read, though `load_dataset` refuses the dataset: {cause}"
-
-
-def format_options(options: Options) -> dict[str, Any]:
-    """The options that describe the format, and are not at their default."""
-    chosen = {name: getattr(options, name) for name in FORMAT_OPTIONS}
-    return {name: value for name, value in chosen.items() if value != getattr(Options(), name)}
 
 
 def splits_by_name(folder: str, files: Sequence[str]) -> dict[str, list[str]]:

@@ -28,6 +28,7 @@ from .._survey.inference import Widening
 from .._survey.load import Files, Load
 from . import internals
 from .cached import require_embedding
+from .card import card_beside, is_exact, with_columns
 from .chain.inlet import ShardsIterable
 from .chain.resume import saved_workers
 from .config import WebDatasetConfig, access_with
@@ -59,7 +60,7 @@ class WebDataset(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
         install()
         # Taken now, because the parent replaces `info` with that of an existing cache.
         self._declared = kwargs.get("features")
-        self._card = copy.deepcopy(kwargs.get("info")) or datasets.DatasetInfo()
+        self.card = copy.deepcopy(kwargs.get("info")) or datasets.DatasetInfo()
         # Once, and before the parent keeps its arguments: a filter may hold millions of keys.
         subset = {n: kwargs[n] for n in ("filters", "join", "join_on") if kwargs.get(n) is not None}
         checked = Draft(Options(**subset)).options if subset else None
@@ -138,7 +139,9 @@ class WebDataset(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
             splits = self._load.shards(
                 self.config.data_files, partial(self._downloaded, dl_manager)
             )
-        self._reader = self._load.survey(splits, partial(seeded, self._card.features))
+        if not (self.card.features or self._declared):
+            self.card = card_beside([*chain(*splits.values())], self._load.storage)
+        self._reader = self._load.survey(splits, partial(seeded, self.card.features))
         self._use(self._reader.plan.schema)
         return [datasets.SplitGenerator(s, {"shards": shards}) for s, shards in splits.items()]
 
@@ -159,8 +162,11 @@ class WebDataset(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
         is_parquet = self._file_format == "parquet" and not self._declared
         schema = without_empty_objects(schema) if is_parquet else schema
         self._reader = self._reader.with_schema(schema)
-        features = adopt(self._declared or features_of(schema, self._card.features), self._origin)
         selection = self._reader.plan.selection
+        # The card has not seen the values of a join or of a decoder.
+        has_seen_all = not (self._draft.joins or self._draft.options.decoders)
+        on_card = with_columns(self.card, selection), has_seen_all and is_exact(self.card)
+        features = adopt(self._declared or features_of(schema, *on_card), self._origin)
         self.info.features = with_array_marks(features, selection) if self._declared else features
 
     @property
@@ -185,7 +191,7 @@ class WebDataset(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
         # On a copy: a stream's features need not be those of a cache that this builder has made.
         builder = copy.copy(self)
         builder.info = self.info.copy()
-        builder.info.splits = None if self._draft.guess.judge else copy.deepcopy(self._card.splits)
+        builder.info.splits = None if self._draft.guess.judge else copy.deepcopy(self.card.splits)
         return super(WebDataset, builder).as_streaming_dataset(*args, **kwargs)
 
     def _get_examples_iterable_for_split(self, split_generator: Any) -> ShardsIterable:

@@ -194,13 +194,23 @@ def for_ffmpeg(data: bytes) -> bytes:
 
 
 def write_sound(array: Any, sampling_rate: int, dtype: str = "float32") -> bytes:
-    """A WAV that keeps every sample of that type as it is. Channels come first."""
+    """A WAV that keeps every sample of that type as it is."""
     subtypes = {"int16": "PCM_16", "int32": "PCM_32", "float32": "FLOAT", "float64": "DOUBLE"}
     if dtype not in subtypes:
         raise ValueError(f"a sound must be of {' or '.join(subtypes)}, not of {dtype}")
-    file = io.BytesIO()
-    soundfile.write(file, np.asarray(array, dtype).T, sampling_rate, subtypes[dtype], format="WAV")
+    file, frames = io.BytesIO(), _by_frames(np.asarray(array, dtype))
+    soundfile.write(file, frames, sampling_rate, subtypes[dtype], format="WAV")
     return file.getvalue()
+
+
+def _by_frames(array: NDArray[Any]) -> NDArray[Any]:
+    """torch puts channels first and soundfile puts them last, so the shorter axis is theirs."""
+    if array.ndim != 2 or not array.size:
+        return array.T
+    channels, frames = sorted(array.shape)
+    if channels > 1 and frames < max(4 * channels, 9):
+        raise ValueError(f"the shape {array.shape} does not tell channels from frames")
+    return array.T if len(array) == channels else array
 
 
 def _is_lossless(file: soundfile.SoundFile) -> bool:

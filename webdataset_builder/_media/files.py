@@ -90,12 +90,12 @@ def image_file(image: PIL.Image.Image) -> bytes:
 
 
 def sound_file(array: Any, sampling_rate: int) -> bytes:
-    """A WAV with samples of the array's own type. Channels come first."""
+    """A WAV with samples of the array's own type."""
     array = np.asarray(array)
     try:
         return write_sound(array, sampling_rate, array.dtype.name)
     except soundfile.SoundFileError:
-        cause = f"WAV cannot hold (channels, samples) of {array.shape} at {sampling_rate} Hz"
+        cause = f"WAV cannot hold an array of the shape {array.shape} at {sampling_rate} Hz"
         raise ValueError(cause) from None
 
 

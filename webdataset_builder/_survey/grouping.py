@@ -6,19 +6,26 @@ import warnings
 from collections import defaultdict
 from typing import NamedTuple
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from .._columns.selection import Selection
 from .._errors import SchemaError
-from .._options import CHOICES, KeyRule
+from .._index.scan import can_hop_through, list_members
+from .._options import KeyRule
 from .._plan.plan import Plan
 from .._reader.part import Part
-from .._tar.keys import split_name
+from .._storage.source import Source
+from .._tar.buffers import gather, ranges_of
+from .._tar.keys import split_name, split_names
 from .._tar.members import names_text
 from .._tar.samples import Samples
 
-MOST_NAMES = 5000
+MOST_NAMES, MOST_STEMS = 5000, 500
 
 _NUMBERED_FIELD = re.compile(r"[a-zA-Z_-]+\d+")
 _ARXIV_NUMBER = re.compile(r"\d{4}\.\d{4,5}(v\d+)?\.[^/]+$")
-_WHEN = {
+_WHEN: dict[KeyRule, str] = {
     "first_dot": "fields contain dots",
     "last_dot": "keys contain dots",
     "directory": "each sample is a folder",
@@ -37,12 +44,12 @@ _Grouping = list[set[_Slot]]
 
 
 class GroupingCheck:
-    def __init__(self, plan: Plan, url: str = "") -> None:
-        """Messages name the shard `url`, or else the first that is read."""
+    def __init__(self, plan: Plan) -> None:
         self._selection, self._rule = plan.selection, plan.naming.key_rule
         self._samples: list[Samples] = []
         self._count = 0
-        self._url = url
+        self._source: Source
+        """The first shard that is read, which messages name."""
         self.fields: dict[str, None] = {}
         """All that it has seen, selected or not, in order."""
 
@@ -50,13 +57,15 @@ class GroupingCheck:
         samples = part.chunk.samples
         self.fields |= dict.fromkeys(samples.fields)
         if self._count < MOST_NAMES:
+            self._source = self._source if self._samples else part.source
             self._samples.append(samples)
             self._count += len(samples.members)
-            self._url = self._url or part.source.url
 
     def check(self) -> None:
         """Raises if the rule tears samples apart, and warns if it seems to cut keys short."""
-        rule = self._rule
+        rule, cells = self._rule, sum(map(len, self._samples)) * len(self.fields)
+        if rule != "stem" and self._count < cells:
+            self._check_folders()
         if all(len(samples.members) == len(samples) for samples in self._samples):
             self._check_pairs()
         dotted = [field for field in self.fields if "." in field]
@@ -65,14 +74,22 @@ class GroupingCheck:
         if rule == "first_dot" and dotted and not is_meant:
             self._check_dots()
 
+    def _check_folders(self) -> None:
+        """One folder may fill all the first samples, so a shard that is at hand is listed whole."""
+        names = pa.concat_arrays([samples.members.names for samples in self._samples])
+        if pc.any(pc.match_substring(names, "/")).as_py():
+            if can_hop_through(self._source):
+                names = list_members(self._source)[0].members.names
+            refuse_parallel_folders(names, self._selection, self._source.url)
+
     def _check_pairs(self) -> None:
         """No sample has two members. That is only wrong if another rule brings them together."""
         selected = set(filter(self._selection.columns_of, self.fields))
-        if len(set(map(self._kind, selected))) < 2:
+        if len({_kind(field, self._selection) for field in selected}) < 2:
             return
         own = self._rule
         names = [name for name in self._names() if (split_name(name, own) or "  ")[1] in selected]
-        for rule in CHOICES["key_rule"]:
+        for rule, when in _WHEN.items():
             grouping = self._grouped(names, rule)
             paired = sum(len({slot.kind for slot in slots}) > 1 for slots in grouping)
             # Any files share a folder, so it is a sample only if others have the same fields.
@@ -80,9 +97,9 @@ class GroupingCheck:
             if paired > len(grouping) / 2 and recurs:
                 raise SchemaError(
                     "no sample has two members, though they are of several kinds",
-                    f"Pass key_rule={rule!r}, since {_WHEN[rule]}",
+                    f"Pass key_rule={rule!r}, since {when}",
                     member=names[0],
-                ).in_shard(self._url)
+                ).in_shard(self._source.url)
 
     def _check_dots(self) -> None:
         is_full = self._count == sum(map(len, self._samples)) * len(self.fields) > len(self.fields)
@@ -108,7 +125,7 @@ class GroupingCheck:
                 "If so, pass key_rule='last_dot'",
                 member=name,
             )
-            warnings.warn(str(error.in_shard(self._url)), stacklevel=2)
+            warnings.warn(str(error.in_shard(self._source.url)), stacklevel=2)
 
     def _names(self) -> list[str]:
         members = [samples.members.names[:MOST_NAMES] for samples in self._samples]
@@ -119,15 +136,40 @@ class GroupingCheck:
     def _grouped(self, names: list[str], rule: KeyRule) -> _Grouping:
         splits = list(filter(None, (split_name(name, rule) for name in names)))
         fields = {field for _, field in splits}
-        slots = {field: _Slot(field.rpartition(".")[0], self._kind(field)) for field in fields}
+        slots = {f: _Slot(f.rpartition(".")[0], _kind(f, self._selection)) for f in fields}
         by_key = defaultdict(set)
         for key, field in splits:
             by_key[key].add(slots[field])
         return list(by_key.values())
 
-    def _kind(self, field: str) -> object:
-        codec = self._selection.codecs.of(field)
-        return codec.decode, codec.type
+
+def refuse_parallel_folders(names: pa.LargeBinaryArray, selection: Selection, url: str) -> None:
+    """Raises if most files have a namesake of another kind in a neighbouring folder.
+
+    Namesakes of the same kind are left alone: classes may each number their files from 1.
+    """
+    moved, key_size, valid = split_names(names, "stem")
+    data, start, _ = ranges_of(moved)
+    keys = gather(data, start[valid], key_size[valid])
+    first = names.filter(valid).filter(pc.is_in(keys, keys[:MOST_STEMS]))
+    kinds: dict[str, dict[str, set[object]]] = {}
+    for name in names_text(first).to_pylist():
+        (key, _), (_, field) = (
+            split_name(name, rule) or ("", "") for rule in ("stem", "first_dot")
+        )
+        if selection.columns_of(field):
+            by_folder = kinds.setdefault(key, defaultdict(set))
+            by_folder[posixpath.dirname(name)].add(_kind(field, selection))
+    torn = [by_folder for by_folder in kinds.values() if not set.intersection(*by_folder.values())]
+    if len(torn) > len(kinds) / 2:
+        cause = f"the files of one sample lie in parallel folders, such as {list(torn[0])[:3]}"
+        remedy = "Pass key_rule='stem', which pairs them by name"
+        raise SchemaError(cause, remedy).in_shard(url)
+
+
+def _kind(field: str, selection: Selection) -> object:
+    codec = selection.codecs.of(field)
+    return codec.decode, codec.type
 
 
 def _density(grouping: _Grouping) -> float:

@@ -5,15 +5,21 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from .._options import KeyRule
 from .buffers import Ints, Mask, ranges_of
 
 KEY, URL = "__key__", "__url__"
 
+# The rule "stem" reads `train/images/7.png` as "first_dot" reads `train/7.images.png`.
+_IN_FOLDER, _MOVED = r"(^|/)([^/.][^/]*|\.[^/]+)/([^/.]+)\.([^/]+)$", r"\1\3.\2.\4"
+
 
 def split_name(name: str, rule: KeyRule) -> tuple[str, str] | None:
     """Key and field, or None for a name that belongs to no sample."""
+    if rule == "stem":
+        return split_name(re.sub(_IN_FOLDER, _MOVED, name), "first_dot")
     folder, _, base = name.rpartition("/")
     if rule == "directory":
         field = base if folder not in ("", ".") else ""
@@ -26,13 +32,22 @@ def split_name(name: str, rule: KeyRule) -> tuple[str, str] | None:
     return name[: -len(field) - 1], field
 
 
+def with_folders_moved(names: pa.LargeBinaryArray) -> pa.LargeBinaryArray:
+    """The names under which "first_dot" finds the keys and fields that "stem" finds in these."""
+    return pc.replace_substring_regex(names, _IN_FOLDER, _MOVED)
+
+
 class Splits(NamedTuple):
+    names: pa.LargeBinaryArray
+    """Each is a key, one separator and a field."""
     key_size: Ints
     valid: Mask
 
 
 def split_names(names: pa.LargeBinaryArray, rule: KeyRule) -> Splits:
     """`split_name` of every name."""
+    if rule == "stem":
+        return split_names(with_folders_moved(names), "first_dot")
     data, start, end = ranges_of(names)
     # The sentinels give every search an answer, and every name two first letters.
     data = np.append(data, np.frombuffer(b"/./", np.uint8))
@@ -48,7 +63,7 @@ def split_names(names: pa.LargeBinaryArray, rule: KeyRule) -> Splits:
     first = data[base]
     hidden = (first == ord(".")) | ((first == ord("_")) & (data[base + 1] == ord("_")))
     hidden &= (first == ord(".")) | (base + 1 < end)
-    return Splits(split - start, valid & (split + 1 < end) & ~hidden)
+    return Splits(names, split - start, valid & (split + 1 < end) & ~hidden)
 
 
 def is_clutter(name: bytes) -> bool:

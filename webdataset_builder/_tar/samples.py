@@ -91,9 +91,9 @@ class Samples:
 
 def group(members: Members, naming: Naming) -> tuple[Samples, list[str]]:
     """Neighbours with one key as a sample, and the names of the members that belong to none."""
-    key_size, valid = split_names(members.names, naming.key_rule)
+    names, key_size, valid = split_names(members.names, naming.key_rule)
     valid &= (members.kind != DIRECTORY) & (members.kind != SPECIAL)
-    data, start, end = ranges_of(members.names)
+    data, start, end = ranges_of(names)
     field_start = np.where(valid, start + key_size + 1, end)
     encoded = gather(data, field_start, end - field_start).dictionary_encode()
     spellings = names_text(encoded.dictionary).to_pylist()

@@ -6,7 +6,7 @@ walk and is left in `damage`, so that the members before it are not lost.
 
 import numpy as np
 
-from .._errors import DamagedShardError, HeaderChecksumError, ShardError, damaged
+from .._errors import DamagedShardError, HeaderChecksumError, ShardError, UnclosedError, damaged
 from .buffers import Bytes
 from .bulk import find_members
 from .header import Incomplete, read_member
@@ -74,7 +74,7 @@ class Scanner:
         elif self._zero_bytes > LONGEST_PADDING:
             self.odd_gaps.append(self.position - self._zero_bytes)
         elif not self._zero_bytes:
-            self.damage = DamagedShardError(
+            self.damage = UnclosedError(
                 "there is no end-of-archive marker: the shard was cut, or its writer was never "
                 "closed",
                 "Fetch it again, or pass on_error='skip' to keep all but its last sample; if it "

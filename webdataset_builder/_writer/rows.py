@@ -6,9 +6,10 @@ the fields known, since a late value can change its column's suffix, and with th
 
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import starmap
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -24,7 +25,7 @@ from .._tar.members import Members
 from .._tar.packing import Contents
 from .._tar.samples import MAX_FIELDS, Samples
 from .column import Column, media_kind
-from .shards import size_in_tar
+from .shards import Split, size_in_tar
 from .spill import Spill
 from .values import OVERHEAD, Intake, ReadFile
 
@@ -39,34 +40,47 @@ _NO_COLUMNS = (KEY, URL, "__local_path__")
 _ENCODINGS = {encoding.suffix.encode(): encoding for encoding in ENCODINGS}
 
 
-class RowWriter:
-    """Call `add` for each split, then `finish`, then `size` and `contents` for each split."""
+class Rows(NamedTuple):
+    """The rows of a split."""
 
-    def __init__(self, scratch: Path) -> None:
-        self._scratch = scratch
+    rows: Iterable[Mapping[str, Any]]
+    declared: Schema
+    """The types that are known before any row is read."""
+    read_file: ReadFile
+    """Gives the bytes of media that have only a path."""
+    shown_sound: Callable[[Any], Any]
+    """Gives a decoded sound as a dict: of "bytes" and "path", or of "array" and "sampling_rate"."""
+
+
+def encode_rows(
+    splits: Mapping[str, Rows], scratch: Path
+) -> tuple[dict[str, Split], dict[str, Column]]:
+    """The samples by split, and the columns by field."""
+    encoder, spills = _Encoder(), {name: Spill(scratch) for name in splits}
+    for name, rows in splits.items():
+        for table in encoder.tables(rows):
+            spills[name].add(table)
+    columns = encoder.finish()
+    return {name: encoder.split(spill) for name, spill in spills.items()}, columns
+
+
+class _Encoder:
+    def __init__(self) -> None:
         self._columns: dict[str, Column] = {}
-        self._spills: dict[str, Spill] = {}
         self._bare_rows: set[frozenset[str]] = set()
         """For the rows that have no value but NaNs, the columns that hold those."""
         self._null_holder: Column | None = None
         """The JSON column in which bare rows get their member."""
 
-    def add(
-        self, split: str, rows: Iterable[Mapping[str, Any]], declared: Schema, read_file: ReadFile
-    ) -> int:
-        """Returns the number of rows. `declared` is what is known of their columns beforehand."""
+    def tables(self, split: Rows) -> Iterator[pa.Table]:
+        rows, declared, read_file, shown_sound = split
         expected = {name: self._column(name).expected(type_) for name, type_ in declared.items()}
         for name, type_ in expected.items():
             self._columns[name].declare(type_)
-        spill = self._spills[split] = Spill(self._scratch)
-        count = 0
-        for keys, values in self._batches(rows, expected, Intake(read_file)):
-            spill.add(self._encoded(keys, values))
-            count += len(keys)
-        return count
+        return starmap(self._encoded, self._batches(rows, expected, Intake(read_file, shown_sound)))
 
     def finish(self) -> dict[str, Column]:
-        """The columns, by field."""
+        """Ends the first pass, and gives the columns by field."""
         for column in self._columns.values():
             column.settle()
         with_nan = {name for name, column in self._columns.items() if column.has_nan}
@@ -82,11 +96,12 @@ class RowWriter:
                 raise SchemaError(f"{both} would both be read as the field {field!r}", "Rename one")
         return {column.field: column for column in by_field.values()}
 
-    def size(self, split: str) -> int:
-        return sum(size_in_tar(self._samples(table)[0]) for table in self._spills[split])
+    def split(self, spill: Spill) -> Split:
+        size = sum(size_in_tar(self._samples(table)[0]) for table in spill)
+        return Split(sum(map(len, spill)), size, self._contents(spill))
 
-    def contents(self, split: str) -> Iterator[Contents]:
-        for table in self._spills[split].drain():
+    def _contents(self, spill: Spill) -> Iterator[Contents]:
+        for table in spill.drain():
             samples, columns = self._samples(table)
             yield Contents(samples, np.concatenate([ranges_of(array)[0] for array in columns]))
 

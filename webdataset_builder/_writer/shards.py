@@ -1,16 +1,18 @@
-"""Samples to tars of even size, each with its index, and the file that counts them.
+"""Samples to tars of even size, each with its index.
 
 Members are written as they come, with their names and bytes, so this serves samples that were
 copied from other tars as well as those that were made from values.
 """
 
 import json
+import re
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import chain, groupby
 from operator import itemgetter
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,39 +22,61 @@ from .._tar.index_formats import dali_first_line, dali_lines
 from .._tar.members import padded
 from .._tar.packing import Contents, end_of_archive, pack, packed_sizes
 from .._tar.samples import Samples
+from .folder import Draft
+from .spill import shuffled
 
 WRITE_BUFFER = 1 << 20
+
+
+class Split(NamedTuple):
+    """The samples of a split, ready to be written."""
+
+    samples: int
+    size: int
+    """The sum of `size_in_tar` over them."""
+    contents: Iterable[Contents]
 
 
 def size_in_tar(samples: Samples) -> int:
     return int(packed_sizes(samples.members).sum())
 
 
-def write_shards(
-    contents: Iterable[Contents], total: int, shard_size: int, folder: Path, prefix: str
-) -> dict[str, int]:
-    """Writes `<prefix>-000000.tar` and so on, and returns the samples in each, by file name.
+def check_split_names(names: Iterable[str]) -> None:
+    for name in names:
+        if not re.fullmatch(r"\w+(\.\w+)*", name) or name.lower() == "all":
+            raise ValueError(
+                f"{name!r} cannot name a split. Use letters, digits and '_', and not 'all'."
+            )
 
-    `total` is the sum of `size_in_tar` over the contents. It is divided evenly among the fewest
-    shards that keep their mean size within `shard_size`.
+
+def write_splits(
+    splits: Mapping[str, Split], draft: Draft, shard_size: int, seed: int | None
+) -> None:
+    """Each split becomes `<split>-000000.tar` and so on. A seed shuffles its samples."""
+    counts: dict[str, int] = {}
+    for name, split in splits.items():
+        if seed is not None:
+            split = split._replace(contents=shuffled(split.contents, seed, draft.scratch))
+        counts |= _write_shards(split, shard_size, draft.folder, name)
+    # This is open_clip's count file, which the reader knows too.
+    (draft.folder / "sizes.json").write_text(json.dumps(counts, indent=2) + "\n")
+
+
+def _write_shards(split: Split, shard_size: int, folder: Path, name: str) -> dict[str, int]:
+    """Writes `<name>-000000.tar` and so on, and returns the samples in each, by file name.
+
+    The split is divided evenly among the fewest shards whose mean size is within `shard_size`.
     """
     counts = {}
-    for number, pairs in groupby(_dealt(contents, total, shard_size), itemgetter(0)):
-        path = folder / f"{prefix}-{number:06d}.tar"
+    dealt = _dealt(split.contents, _Dealer(split.size, shard_size))
+    for number, pairs in groupby(dealt, itemgetter(0)):
+        path = folder / f"{name}-{number:06d}.tar"
         counts[path.name] = _write_shard(path, map(itemgetter(1), pairs))
     return counts
 
 
-def write_counts(folder: Path, counts: dict[str, int]) -> None:
-    """In open_clip's format, which the reader takes counts from."""
-    (folder / "sizes.json").write_text(json.dumps(counts, indent=2) + "\n")
-
-
-def _dealt(
-    contents: Iterable[Contents], total: int, shard_size: int
-) -> Iterator[tuple[int, Contents]]:
+def _dealt(contents: Iterable[Contents], dealer: "_Dealer") -> Iterator[tuple[int, Contents]]:
     """Runs of samples, each with the number of its shard."""
-    dealer = _Dealer(total, shard_size)
     for samples, data in chain.from_iterable(map(Contents.in_slices, contents)):
         numbers = dealer.shard_numbers(samples)
         for run in runs_of(np.array(numbers)):

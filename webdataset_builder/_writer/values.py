@@ -36,9 +36,8 @@ _EXACT_COPIES: dict[type, Callable[[Any], Any]] = {
 
 
 class Intake:
-    def __init__(self, read_file: ReadFile) -> None:
-        """`read_file` gives the bytes of media that have only a path."""
-        self._read_file = read_file
+    def __init__(self, read_file: ReadFile, shown_sound: Callable[[Any], Any]) -> None:
+        self._read_file, self._shown_sound = read_file, shown_sound
         self.size = 0
         """About how many bytes the values so far take."""
 
@@ -133,7 +132,9 @@ class Intake:
     def _media(self, value: Any, kind: str) -> MediaFile:
         if kind not in SIGNATURES:
             raise ValueError(f"no suffix reads back as {kind}")
-        value = getattr(value, "_hf_encoded", value)
+        value = (
+            self._shown_sound(value) if kind == "audio" else getattr(value, "_hf_encoded", value)
+        )
         if isinstance(value, PIL.Image.Image):
             return self.file(image_file(value), kind)
         if isinstance(value, bytes | bytearray):

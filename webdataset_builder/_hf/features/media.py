@@ -78,7 +78,7 @@ class OurMedia(Ours):
     def decode_example(self, value: Any, token_per_repo_id: Tokens = None) -> Any:
         """None for a corrupt member under `on_error="skip"`."""
         if self.decode and self.converts and isinstance(value, dict) and not is_stored(value):
-            value = Encoded.of(value, bytes=_file_at(value["path"], token_per_repo_id))
+            value = Encoded.of(value, bytes=file_at(value["path"], token_per_repo_id))
         if self.decode and is_stored(value):
             return self.guarded(self._decode, value)
         return super().decode_example(value, token_per_repo_id)  # type: ignore[misc]
@@ -379,7 +379,7 @@ def _refuse_array(value: Any) -> None:
         )
 
 
-def _file_at(path: str, tokens: Tokens) -> bytes:
+def file_at(path: str, tokens: Tokens) -> bytes:
     """Another builder's media may be paths or URLs, which `datasets` reads as it embeds them."""
     stored = pa.array([{"bytes": None, "path": path}], datasets.Image.pa_type)
     data: bytes = datasets.Image().embed_storage(stored, tokens)[0]["bytes"].as_py()

@@ -1,6 +1,8 @@
 """Our features, from our column types or from those of a user, a card or saved data."""
 
 import copy
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import datasets
@@ -40,17 +42,27 @@ from .. import internals
 from .base import LISTS, Json, LikeParent, Origin, Ours, Value, leaves, map_leaves, recast
 from .media import MEDIA, Audio, OurMedia
 
+_FAMILIES = (
+    pa.types.is_integer,
+    pa.types.is_floating,
+    pa.types.is_timestamp,
+    pa.types.is_duration,
+    (pa.string(), pa.large_string()).__contains__,
+    (pa.binary(), pa.large_binary()).__contains__,
+)
 
-def features_of(schema: Schema, card: datasets.Features | None = None) -> datasets.Features:
-    """A card's own feature, such as a ClassLabel, is kept where it stores the same values."""
-    features = {}
-    for name, type_ in {**schema, KEY: STRING, URL: STRING}.items():
-        features[name] = _feature(type_)
-        on_card = (card or {}).get(name)
-        is_alike = on_card is not None and internals.get_nested_type(on_card) == arrow_type(type_)
-        if is_alike and _array_axes(features[name]) == 0:
-            features[name] = on_card
-    return datasets.Features(features)
+
+def features_of(
+    schema: Schema, card: Mapping[str, Any] | None = None, is_exact: bool = False
+) -> datasets.Features:
+    """A card's own feature, such as a ClassLabel, is kept where it stores the same values.
+
+    A card that `is_exact` has seen every value, so its narrower types, such as int8, are kept too.
+    """
+    return datasets.Features(
+        (name, _with_given(_feature(type_), type_, (card or {}).get(name), is_exact))
+        for name, type_ in {**schema, KEY: STRING, URL: STRING}.items()
+    )
 
 
 def declared_schema(features: datasets.Features) -> Schema:
@@ -140,12 +152,23 @@ def array_ndim(feature: Any) -> int:
     return depth if getattr(feature, "ndim", 0) == depth else 0
 
 
-def _array_axes(feature: Any) -> int:
-    if isinstance(feature, dict):
-        return sum(map(_array_axes, feature.values()))
-    return (
-        _array_axes(feature.feature) if isinstance(feature, LISTS) else getattr(feature, "ndim", 0)
-    )
+def _with_given(found: Any, type_: Type, given: Any, is_exact: bool) -> Any:
+    """The feature that was `found` for a type, with each part of `given` that holds its values."""
+    if given is None or (is_exact and type_ == NULL):
+        return given or found
+    if isinstance(type_, dict) and isinstance(given, dict):
+        return {k: _with_given(found[k], type_[k], given.get(k), is_exact) for k in type_}
+    if isinstance(found, LISTS) and isinstance(given, LISTS):
+        item = type_[0] if isinstance(type_, list) else type_
+        feature = _with_given(found.feature, item, given.feature, is_exact)
+        return replace(given if is_exact else found, feature=feature)
+    stored, wanted = internals.get_nested_type(found), internals.get_nested_type(given)
+    if is_exact and isinstance(given, internals.ArrayXD):
+        return given if wanted.storage_dtype == stored else found
+    if any(getattr(leaf, "ndim", 0) for leaf in leaves(found)):
+        return found  # Only our own feature knows that these lists are an array.
+    is_narrower = is_exact and any(test(stored) and test(wanted) for test in _FAMILIES)
+    return given if is_narrower or stored == wanted else found
 
 
 def _feature(type_: Type) -> Any:
