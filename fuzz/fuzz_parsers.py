@@ -19,6 +19,7 @@ import numpy as np
 with atheris.instrument_imports(include=["webdataset_builder._tar", "webdataset_builder._columns"]):
     from webdataset_builder._columns.arrays import read_npy, read_tenbin
     from webdataset_builder._errors import ShardError
+    from webdataset_builder._tar.buffers import Ranges
     from webdataset_builder._tar.bulk import find_members
     from webdataset_builder._tar.header import CHKSUM, MAGIC, pax_records, read_member
     from webdataset_builder._tar.links import resolve_links
@@ -66,7 +67,7 @@ def fuzz_npy(data):
 
 
 def compare_bulk_with_plain(data):
-    found = find_members(np.frombuffer(data, np.uint8), 0)
+    found = find_members(np.frombuffer(data, np.uint8), Ranges(*np.array([[0], [len(data)]])))
     for row, start in enumerate(found.start.tolist()):
         bulk = found.names[row].as_py(), start, found.offset[row], found.size[row], found.kind[row]
         assert read_member(memoryview(data)[start:], start) == (*bulk, b"")

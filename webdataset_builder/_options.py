@@ -241,8 +241,8 @@ class Options:
     """One index per shard, shaped like `data_files`. By default beside them; False for none."""
     num_threads: int | None = _option(None, _at_least(1))
     """Threads for parsing and decoding. By default this process's share of the cores, up to 8."""
-    mmap: bool = _option(True, _FLAG)
-    """False reads local shards with ordinary reads."""
+    mmap: bool = _option(False, _FLAG)
+    """True maps local shards into memory. A shard that then shrinks kills the process."""
     shard_cache: str | os.PathLike[str] | None = _option(
         None, Check(lambda value: is_path(value) and "://" not in str(value), "a local folder")
     )

@@ -107,12 +107,11 @@ def test_a_size_that_the_dtype_does_not_divide_is_an_error(shard):
         ours(shard, decoders={"tag": "int32"})
 
 
-def test_without_mmap_no_shard_is_mapped(tmp_path, monkeypatch):
+def test_by_default_no_shard_is_mapped(tmp_path, monkeypatch):
     shard = write_tar(tmp_path / "a.tar", {"a.bin": bytes(1 << 20)})
     monkeypatch.delattr("mmap.mmap")
-    assert keys(ours(shard, streaming=True, mmap=False)) == ["a"]
-    write_index(shard)
-    assert keys(ours(shard, streaming=True, mmap=False)) == ["a"]
+    assert keys(ours(shard, streaming=True)) == ["a"]
+    assert keys(ours(shard, streaming=True, index_files=write_index(shard))) == ["a"]
 
 
 @needs_dali

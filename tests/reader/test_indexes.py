@@ -34,8 +34,15 @@ def small_parts(use_sizes):
     use_sizes(first_part=1 << 13, part=1 << 15, smallest_part=1 << 15)
 
 
+def indexed(shard, **options):
+    """A local index is named, since one that is only found beside its shard may go unused."""
+    index = Path(str(shard)).with_suffix(".idx")
+    named = {"index_files": str(index)} if index.exists() else {}
+    return ours(shard, streaming=True, **named | options)
+
+
 def stream(shard, **options):
-    return values(ours(shard, streaming=True, **options))
+    return values(indexed(shard, **options))
 
 
 def unindexed(tmp_path, **options):
@@ -53,7 +60,7 @@ def clips(count, size):
 def test_an_index_changes_no_row(tmp_path, shard, small_parts, version, format):
     odd = [("d.x/" + "n" * 120 + ".txt", b"long"), ("é.txt", b""), ("é.seg.BIN", b"\0" * 512)]
     indexed_tar(tmp_path / "a.tar", [*text_members(12), *odd, *text_members(9)], version, format)
-    for options in ({}, {"columns": ["txt"]}, {"case_sensitive": False}, {"mmap": False}):
+    for options in ({}, {"columns": ["txt"]}, {"case_sensitive": False}, {"mmap": True}):
         assert stream(shard, **options) == unindexed(tmp_path, **options)
     assert values(ours(shard, index_files=str(tmp_path / "a.idx"))) == unindexed(tmp_path)
 
@@ -122,7 +129,7 @@ OTHER_SHARDS = {
 def rows_before_the_refusal(shard, **options):
     rows = []
     with pytest.raises(ShardError, match=r"a\.idx.* stale or wrong.*index_files=False") as raised:
-        rows.extend(ours(shard, streaming=True, infer_samples=1, on_error="skip", **options))
+        rows.extend(indexed(shard, infer_samples=1, on_error="skip", **options))
     assert raised.value.shard == shard
     return values(rows)
 
@@ -169,6 +176,13 @@ def test_an_omitted_member_is_noticed_where_its_sample_would_be_skipped(tmp_path
     write_index(tmp_path / "a.tar", samples=lines)
     with pytest.raises(ShardError, match="stale or wrong"):
         stream(shard, columns=["cls"], missing="skip")
+
+
+def test_a_stale_index_that_is_only_found_beside_a_local_shard_changes_no_row(tmp_path):
+    write_index(write_tar(tmp_path / "a.tar", TWELVE))
+    shard = write_tar(tmp_path / "a.tar", OTHER_SHARDS["appended"])
+    assert values(ours(shard, streaming=True)) == unindexed(tmp_path)
+    assert len(ours(shard)) == 13
 
 
 def test_a_malformed_sidecar_is_named(tmp_path, shard):

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from tests.support import tar_bytes
 from webdataset_builder._errors import ShardError
+from webdataset_builder._tar.buffers import Ranges
 from webdataset_builder._tar.bulk import find_members
 from webdataset_builder._tar.header import CHKSUM, SIZE, pax_records, read_member
 from webdataset_builder._tar.members import (
@@ -112,7 +113,7 @@ def test_the_bulk_parser_equals_the_plain_one(data, changes):
     data = bytearray(data)
     for at, byte in changes:
         data[at] = byte
-    found = find_members(np.frombuffer(data, np.uint8), 0)
+    found = find_members(np.frombuffer(data, np.uint8), Ranges(*np.array([[0], [len(data)]])))
     for row, start in enumerate(found.start.tolist()):
         bulk = found.names[row].as_py(), start, found.offset[row], found.size[row], found.kind[row]
         assert read_member(memoryview(data)[start:], start) == (*bulk, b"")

@@ -8,27 +8,14 @@ import datasets
 from .._options import OPTION_NAMES, Options
 from .._storage.access import Access, Patience
 
-# The options that a folder's cache is named after even at their defaults, as in version 1.
-_ALWAYS_NAMED = [
-    "columns",
-    "missing",
-    "case_sensitive",
-    "decoders",
-    "key_rule",
-    "infer_samples",
-    "on_unknown_field",
-    "on_error",
-    "media",
-    "index_files",
-    "shuffle",
-    "seed",
-    "rank",
-    "world_size",
-    "remainder",
-    "num_threads",
-    "mmap",
+# Version 1 of the cache of a folder is named after these options even at their defaults.
+_ALWAYS_NAMED = (
+    *("columns", "missing", "case_sensitive", "decoders", "key_rule", "infer_samples", "on_error"),
+    *("media", "index_files", "shuffle", "seed", "rank", "world_size", "remainder", "num_threads"),
     "max_member_size",
-]
+)
+# And after these, which shape no cache, with the defaults that they had then.
+_FIRST_DEFAULTS = {"on_unknown_field": "warn", "mmap": True}
 
 
 @dataclass(eq=False)
@@ -43,12 +30,17 @@ class WebDatasetConfig(Options, datasets.BuilderConfig):
 
     def __getstate__(self) -> dict[str, Any]:
         """`datasets` names a folder's cache after this, so a new option must not show in it."""
-        later = set(OPTION_NAMES).difference(_ALWAYS_NAMED)
-        return {
-            name: value
-            for name, value in vars(self).items()
-            if name not in later or value is not getattr(Options, name)
-        }
+        state = dict(vars(self))
+        for name in OPTION_NAMES:
+            if name not in _ALWAYS_NAMED and state[name] is getattr(Options, name):
+                if name in _FIRST_DEFAULTS:
+                    state[name] = _FIRST_DEFAULTS[name]
+                else:
+                    del state[name]
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(item for item in state.items() if item not in _FIRST_DEFAULTS.items())
 
 
 def access_with(token: str | bool | None, storage_options: dict[str, Any] | None) -> Access:

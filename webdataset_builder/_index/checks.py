@@ -4,34 +4,38 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .._tar.buffers import Bytes, Ints
+from .._tar.buffers import Bytes, Ranges
 from .._tar.index_formats import Listing
 from .._tar.members import Members
 from .._tar.samples import Samples, group
 from .._tar.scanner import Scanner
 from .index import Index
-from .scan import walk
 
 
 class IndexMismatch(Exception):
     """The headers that were read do not bear the index out. Only a whole scan can tell why."""
 
 
-def headers_in(data: Bytes, start: int, is_end: bool) -> tuple[Members, list[int]]:
-    """The members, and the odd gaps, of bytes that lie at `start` and should open with a header."""
-    scanner = Scanner(start)
-    found = walk(scanner, lambda a, b: data[a - start : b - start], start + len(data), is_end)
+def headers_in(data: Bytes, ranges: Ranges, is_end: bool) -> tuple[Members, list[int]]:
+    """The members, and the odd gaps, of ranges that should each open with a header."""
+    scanner = Scanner(int(ranges.starts[0]) if len(data) else 0)
+    found = scanner.feed(data, ranges, skips=True)
+    if is_end:
+        size = int(ranges.stops[-1])
+        scanner.finish(size, data[len(data) - size + scanner.position :])
     if scanner.damage:
         raise IndexMismatch
     return found, scanner.odd_gaps
 
 
-def check_listed(index: Index, rows: Ints, found: Members) -> Members:
-    """Checks that `found` holds these `rows` of `index.by_offset`, and gives its other members.
+def check_listed(index: Index, ranges: Ranges, found: Members) -> Members:
+    """Checks that `found` holds what the index lists in these ranges, and gives its other members.
 
     The others must belong to no sample, or else the index omits something.
     """
-    listed = index.by_offset[rows]
+    first, last = (index.by_offset.offset.searchsorted(ends, "right") for ends in ranges)
+    counts = last - first
+    listed = index.by_offset[np.arange(counts.sum()) + (last - counts.cumsum()).repeat(counts)]
     match = found.offset.searchsorted(listed.offset)
     if (match == len(found)).any():
         raise IndexMismatch

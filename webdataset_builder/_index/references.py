@@ -156,7 +156,7 @@ def _grant(shard: str) -> tuple[str, Access]:
 @lru_cache(maxsize=4096)
 def _storage(access: Access, stamp: str) -> Storage:
     """One for each version of a shard, since a `Storage` holds a file to what it first saw."""
-    return Storage(access, use_mmap=False)
+    return Storage(access)
 
 
 def _stamp(stat: Stat) -> str:

@@ -1,20 +1,21 @@
 """Lists all members of a shard, reading as little of their data as its source allows."""
 
-from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
 
 import numpy as np
 
 from .._errors import DamagedShardError, TransferError, WebDatasetError, logger, public_url
 from .._storage.cache.copies import local_copy
+from .._storage.local import LocalFile
 from .._storage.source import Source
 from .._storage.tar_stream import TarBuffer, TarStream, shard_compression
-from .._tar.buffers import Bytes
+from .._tar.buffers import Bytes, Ranges
+from .._tar.header import MAGIC, SIZE
 from .._tar.index_formats import Listing
 from .._tar.links import resolve_links
-from .._tar.members import BLOCK, Members
+from .._tar.members import BLOCK, Members, padded
 from .._tar.samples import Naming
 from .._tar.scanner import Scanner
 from .._threads import check_stop
@@ -23,9 +24,12 @@ from .index import Index
 # One read should hold enough members to repay the array operations on it, and few enough for them
 # to stay in the processor's cache.
 MEMBERS_PER_READ = 8192
-WIDEST_READ = 64 << 20
+FIRST_READ, WIDEST_READ = 256 << 10, 16 << 20
 # Even in memory, members this far apart are cheaper to hop between than to search for.
 HOP = 512 << 10
+# A hop reads this much, which holds the headers and the small members between two large ones.
+PIECE = 8 << 10
+MOST_HOPS = 1024
 
 
 def is_compressed(source: Source) -> bool:
@@ -59,8 +63,24 @@ def scan(source: Source, naming: Naming) -> Index:
 def list_members(source: Source) -> tuple[Listing, Scanner]:
     """Of an uncompressed tar. The scanner knows where and how it ends."""
     scanner, size = Scanner(), source.stat().size or 0
-    members = walk(scanner, source.read, size, True, min(HOP, source.seek_cost))
-    return Listing(resolve_links(members, size)), scanner
+    found: list[Members] = []
+    width, hops = FIRST_READ, 0
+    while not scanner.damage and (start := scanner.position) < size:
+        check_stop()
+        if hops and scanner.needed == BLOCK and start + PIECE < size:
+            found.append(scanner.feed(*_likely_headers(source, start, hops)))
+        else:
+            stop = min(size, start + max(width, scanner.needed))
+            found.append(scanner.feed(source.read(start, stop)))
+            if stop == size:
+                break
+        count = len(found[-1])
+        spacing = (scanner.position - start) // max(1, count)
+        # Guesses that go wrong find few members, and so are followed by few guesses.
+        hops = min(4 * count, MOST_HOPS) if spacing > min(HOP, source.seek_cost) else 0
+        width = min(WIDEST_READ, 16 * width, max(FIRST_READ, spacing * MEMBERS_PER_READ))
+    scanner.finish(size, source.read(scanner.position, scanner.position + scanner.needed))
+    return Listing(resolve_links(Members.join(found), size)), scanner
 
 
 @contextmanager
@@ -109,27 +129,29 @@ def try_scan_copy(
         return None
 
 
-def walk(
-    scanner: Scanner, read: Callable[[int, int], Bytes], size: int, is_whole: bool, hop: int = HOP
-) -> Members:
-    """Feeds the scanner up to offset `size`. Members over `hop` bytes apart are read one by one."""
-    narrow, width = max(4 * BLOCK, hop // 32), 16 * hop
-    found: list[Members] = []
-    recent_starts: deque[int] = deque(maxlen=8)
-    while True:
-        check_stop()
-        start = scanner.position
-        stop = min(size, start + max(width, scanner.needed))
-        data = read(start, stop) if start < stop else np.empty(0, np.uint8)
-        found.append(scanner.feed(data))
-        if scanner.damage or stop == size:
-            break
-        recent_starts.append(start)
-        count = sum(map(len, found[-len(recent_starts) :]))
-        spacing = (scanner.position - recent_starts[0]) // max(1, count)
-        width = min(WIDEST_READ, 16 * width, max(narrow, spacing * MEMBERS_PER_READ))
-        if spacing > hop and len(found[-1]):
-            width = narrow
-    if is_whole:
-        scanner.finish(size, data[scanner.position - start :])
-    return Members.join(found)
+def _likely_headers(source: Source, start: int, count: int) -> tuple[Bytes, Ranges]:
+    """Up to `count` small pieces, each from where the last header of the one before it leads.
+
+    This is only a guess at what is worth reading. The scanner follows it as far as it is right.
+    """
+
+    def read(size: int, start: int) -> bytes:
+        return source.read(start, start + size).tobytes()
+
+    starts: list[int] = []
+    pieces: list[bytes] = []
+    with source.peeking() if isinstance(source, LocalFile) else nullcontext(read) as peek:
+        while len(pieces) < count:
+            starts.append(start)
+            pieces.append(piece := peek(PIECE, start))
+            header = piece.rfind(b"ustar") - MAGIC.start
+            try:
+                end = header + BLOCK + padded(int(piece[header:][SIZE].rstrip(b" \0"), 8))
+            except ValueError:
+                break
+            if header % BLOCK or len(piece) < PIECE:
+                break
+            # An extended header and the header that it extends must lie in one range.
+            start += end if end >= 2 * PIECE else PIECE
+    ranges = Ranges.merged(np.array(starts), np.add(starts, list(map(len, pieces))))
+    return np.frombuffer(b"".join(pieces), np.uint8), ranges

@@ -4,7 +4,6 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from itertools import islice
-from typing import NamedTuple
 
 import numpy as np
 
@@ -14,10 +13,12 @@ from .._index.checks import IndexMismatch, check_listed, headers_in, with_names
 from .._index.index import Index, stale
 from .._index.shard import Position
 from .._storage.cache.copies import local_copy
+from .._storage.local import LocalFile
 from .._storage.source import Source, concatenated
-from .._tar.buffers import Bytes, Ints, runs_of
+from .._tar.buffers import Bytes, Ints, Mask, Ranges, runs_of
 from .._tar.members import BLOCK, Members
 from .._tar.samples import Samples, group
+from .._threads import one_ahead
 from .part import OpenShard, Part, position_of
 from .sequential import RecentKeys
 
@@ -25,6 +26,8 @@ from .sequential import RecentKeys
 LARGEST_GAP = 16 << 20
 # How much is read after the last listed member, to see that the tar ends there.
 TAIL = 1 << 20
+# From this mean size on, reading each member to its place costs less than copying it there.
+LARGE_MEMBER = 8 << 10
 
 
 def indexed_parts(
@@ -43,22 +46,19 @@ def indexed_parts(
             runs = runs_of(opened.grid.numbers(index.offsets(samples)[first:stop]))
             cuts = [slice(first + run.start, first + run.stop) for run in runs or [slice(0, 0)]]
             try:
-                planned = _planned(file, index, samples, cuts, selection)
-                if (
-                    not file.seeks_freely
-                    and sum(map(Ranges.size, planned)) > 2 * index.ends[-1] + TAIL
-                ):
+                fetch = _Fetch(opened, file, index, selection)
+                planned, most = fetch.planned(samples, cuts), 2 * index.ends[-1] + TAIL
+                if not file.seeks_freely and sum(map(Ranges.size, planned)) > most:
                     # The shard is in such disorder that each part would fetch nearly all of it.
                     file = stack.enter_context(local_copy(file.url, opened.pieces))
                     continue
-                is_seekable = index.is_in_order and not (
-                    index.stored or index.listing.members.links
+                is_plain = (
+                    index.is_in_order and not index.stored and not index.listing.members.links
                 )
-                is_seekable &= file is opened.source and not selection.has_references
-                recent, chunks = RecentKeys(), _Fetch(opened, file, index, planned)
-                with closing(chunks):
-                    for cut, ranges in zip(cuts, planned, strict=True):
-                        chunk = chunks.next(samples[cut], ranges, cut.stop == len(samples))
+                is_seekable = is_plain and file is opened.source and not selection.has_references
+                recent = RecentKeys()
+                with closing(fetch.chunks([samples[cut] for cut in cuts], planned)) as chunks:
+                    for cut, chunk in zip(cuts, chunks, strict=True):
                         if not cut.start:
                             opened.report.left_out(file.url, index.left_out)
                             opened.report.odd_gaps(file.url, index.odd_gaps)
@@ -89,72 +89,104 @@ def with_bytes(
 ) -> Iterator[Part]:
     """Parts that another selection has read, with the bytes that this one needs."""
     file = index.copy or opened.source
-    planned = [_data_ranges(index, part.chunk.samples, selection, file) for part in parts]
-    with closing(_Fetch(opened, file, index, planned)) as chunks:
-        for part, ranges in zip(parts, planned, strict=True):
-            try:
-                chunk = chunks.next(part.chunk.samples, ranges, False)
-            except IndexMismatch:
-                assert index.stored
-                raise index.stored.correction(file).damage or stale(index.stored.url) from None
-            yield replace(part, chunk=chunk, is_seekable=False)
+    fetch, samples = _Fetch(opened, file, index, selection), [part.chunk.samples for part in parts]
+    try:
+        with closing(fetch.chunks(samples, list(map(fetch.data_ranges, samples)))) as chunks:
+            for part, chunk in zip(parts, chunks, strict=True):
+                yield replace(part, chunk=chunk, is_seekable=False)
+    except IndexMismatch:
+        assert index.stored
+        raise index.stored.correction(file).damage or stale(index.stored.url) from None
 
 
 class _Fetch:
-    """Asks for the ranges of several parts at once, and checks a stored index against them."""
+    """Reads the bytes of several parts ahead of their use, and checks a stored index by them.
 
-    def __init__(
-        self, opened: OpenShard, file: Source, index: Index, planned: list["Ranges"]
-    ) -> None:
-        self._file, self._index, self._report = file, index, opened.report
-        pairs = [pair for ranges in planned for pair in ranges.pairs()]
-        self._contents = file.read_ranges(pairs, opened.read_ahead)
-        self._reported: list[int] = []
+    From a local file, the members of a field with large ones are read apart from the ranges, one
+    after another, so that they are a column as they lie.
+    """
 
-    def close(self) -> None:
-        self._contents.close()
+    def __init__(self, opened: OpenShard, file: Source, index: Index, selection: Selection) -> None:
+        self._opened, self._file, self._index, self._selection = opened, file, index, selection
+        self._large = _large_fields(index.samples) if isinstance(file, LocalFile) else set()
 
-    def next(self, samples: Samples, ranges: "Ranges", is_last: bool) -> Chunk:
-        contents = list(islice(self._contents, len(ranges.starts)))
-        if self._index.stored:
-            found = self._checked_headers(ranges, contents, is_last)
-            if not self._index.listing.named and len(samples):
-                samples = with_names(self._index, samples, found)
-        data = concatenated(contents)
-        return Chunk(samples, data, ranges.places(samples.members.offset), samples.members.size)
-
-    def _checked_headers(self, ranges: "Ranges", contents: list[Bytes], is_last: bool) -> Members:
-        """The members whose headers lie in the ranges, once they agree with the index."""
-        index, url, size = self._index, self._file.url, self._file.stat().size
-        if size is not None and size <= index.ends[-1]:  # It is cut, if only past these ranges.
+    def planned(self, samples: Samples, cuts: list[slice]) -> list[Ranges]:
+        if not self._index.stored:
+            return [self.data_ranges(samples[cut]) for cut in cuts]
+        if not _can_check_in_parts(self._file, self._index):
             raise IndexMismatch
-        in_ranges, odd_gaps = [], []
-        for (start, stop), data in zip(ranges.pairs(), contents, strict=True):
-            is_end = is_last and stop == ranges.stops[-1]
-            if (len(data) < stop - start) != is_end:
-                raise IndexMismatch
-            members, gaps = headers_in(data, start, is_end)
-            in_ranges.append(members)
-            odd_gaps += gaps
-        found = Members.join(in_ranges)
-        others = check_listed(index, ranges.rows(index), found)
-        # What lies between two parts is seen by both, and reported once.
-        if len(others):
-            is_new = ~np.isin(others.offset, self._reported)
-            self._report.left_out(url, group(others[np.flatnonzero(is_new)], index.naming)[1])
-        self._report.odd_gaps(url, [gap for gap in odd_gaps if gap not in self._reported])
-        self._reported = [*others.offset.tolist(), *odd_gaps]
-        return found
+        checked = samples.of_fields(self._selection.is_referenced)
+        return _checked_ranges(
+            self._index, samples, cuts, self._needs(samples)[0], checked, self._file
+        )
+
+    def data_ranges(self, samples: Samples) -> Ranges:
+        index, offsets = self._index, samples.members.offset[self._needs(samples)[0]]
+        offsets = offsets if index.is_in_order else np.unique(offsets)
+        first, last = (index.by_offset.offset.searchsorted(offsets, s) for s in ("left", "right"))
+        return Ranges.merged(index.ends[first], index.ends[last], self._file.seek_cost)
+
+    def chunks(self, parts: list[Samples], planned: list[Ranges]) -> Generator[Chunk, None, None]:
+        index, report = self._index, self._opened.report
+        apart = [self._needs(samples)[1] for samples in parts]
+        reported: list[int] = []
+        with closing(self._buffers(parts, planned, apart)) as buffers:
+            for samples, ranges, rows, data in zip(parts, planned, apart, buffers, strict=True):
+                sizes = samples.members.size[rows]
+                in_ranges = len(data) - int(sizes.sum())
+                if index.stored:
+                    found, odd_gaps = self._headers(data[:in_ranges], ranges)
+                    others = check_listed(index, ranges, found)
+                    # What lies between two parts is seen by both, and reported once.
+                    if len(new := np.flatnonzero(~np.isin(others.offset, reported))):
+                        report.left_out(self._file.url, group(others[new], index.naming)[1])
+                    report.odd_gaps(self._file.url, [at for at in odd_gaps if at not in reported])
+                    reported = [*others.offset.tolist(), *odd_gaps]
+                    if not index.listing.named and len(samples):
+                        samples = with_names(index, samples, found)
+                at = ranges.places(samples.members.offset)
+                at[rows] = in_ranges + sizes.cumsum() - sizes
+                yield Chunk(samples, data, at, samples.members.size)
+
+    def _needs(self, samples: Samples) -> tuple[Mask, Ints]:
+        """Of the members whose bytes are needed: those in the ranges, and the rows read apart."""
+        needed = self._selection.needs_bytes(samples)
+        is_large = samples.of_fields(self._large.__contains__)
+        rows = np.flatnonzero(needed & is_large)
+        return needed & ~is_large, rows[samples.field[rows].argsort(kind="stable")]
+
+    def _buffers(
+        self, parts: list[Samples], planned: list[Ranges], apart: list[Ints]
+    ) -> Generator[Bytes, None, None]:
+        file = self._file
+        if isinstance(file, LocalFile):
+            size = file.stat().size or 0
+            buffers = (
+                file.gather(
+                    np.append(starts, samples.members.offset[rows]),
+                    np.append(stops.clip(None, size) - starts, samples.members.size[rows]),
+                )
+                for samples, (starts, stops), rows in zip(parts, planned, apart, strict=True)
+            )
+            yield from one_ahead(buffers) if self._opened.has_thread and len(parts) > 2 else buffers
+            return
+        pairs = [pair for ranges in planned for pair in ranges.pairs()]
+        with closing(file.read_ranges(pairs, self._opened.read_ahead)) as contents:
+            yield from (concatenated(list(islice(contents, len(r.starts)))) for r in planned)
+
+    def _headers(self, data: Bytes, ranges: Ranges) -> tuple[Members, list[int]]:
+        """Only the range past the last listed member may be short, and it must reach the end."""
+        end, short = self._index.ends[-1], ranges.size() - len(data)
+        is_end = len(ranges.stops) > 0 and ranges.stops[-1] > end
+        if is_end != (short > 0) or short >= TAIL or _is_cut(self._file, self._index):
+            raise IndexMismatch
+        stops = np.append(ranges.stops[:-1], ranges.stops[-1:] - short)
+        return headers_in(data, Ranges(ranges.starts, stops), is_end)
 
 
-def _planned(
-    file: Source, index: Index, samples: Samples, cuts: list[slice], selection: Selection
-) -> list["Ranges"]:
-    if not index.stored:
-        return [_data_ranges(index, samples[cut], selection, file) for cut in cuts]
-    if not _can_check_in_parts(file, index):
-        raise IndexMismatch
-    return _checked_ranges(index, samples, cuts, selection, file)
+def _large_fields(samples: Samples) -> set[str]:
+    excess = np.bincount(samples.field, samples.members.size - LARGE_MEMBER)
+    return {samples.fields[code] for code in np.flatnonzero(excess > 0).tolist()}
 
 
 def _following(index: Index, samples: Samples, number: int) -> Position | None:
@@ -164,54 +196,26 @@ def _following(index: Index, samples: Samples, number: int) -> Position | None:
     return Position(sample=number) if number < len(samples) or index.damage else None
 
 
+def _is_cut(source: Source, index: Index) -> bool:
+    size = source.stat().size
+    return size is not None and bool(size <= index.ends[-1])
+
+
 def _can_check_in_parts(source: Source, index: Index) -> bool:
     """Whether the index can be checked as each part is read. If not, the shard is scanned."""
     gaps = index.by_offset.offset - index.ends[:-1]
     if (gaps < BLOCK).any():  # Members that share their bytes are links, with headers elsewhere.
         return False
     if source.seeks_freely:
-        return index.is_in_order and index.listing.named
+        return index.is_in_order and index.listing.named and not _is_cut(source, index)
     # Without names, disorder shows only as samples of several kinds that are mostly one member.
     samples = index.samples
     seems_unsorted = len(samples.fields) > 1 and 2 * len(samples.members) < 3 * len(samples)
     return bool((gaps < LARGEST_GAP).all()) and (index.listing.named or not seems_unsorted)
 
 
-class Ranges(NamedTuple):
-    """Ascending and apart. Each starts at a header."""
-
-    starts: Ints
-    stops: Ints
-
-    def pairs(self) -> list[tuple[int, int]]:
-        return list(zip(self.starts.tolist(), self.stops.tolist(), strict=True))
-
-    def size(self) -> int:
-        return int((self.stops - self.starts).sum())
-
-    def places(self, offsets: Ints) -> Ints:
-        """Where offsets within the ranges come to lie when the ranges are joined."""
-        if not len(self.starts):
-            return offsets
-        joined = np.append(0, (self.stops - self.starts)[:-1].cumsum())
-        shifts: Ints = (joined - self.starts)[self.starts.searchsorted(offsets) - 1]
-        return offsets + shifts
-
-    def rows(self, index: Index) -> Ints:
-        """The rows of `index.by_offset` whose headers lie in the ranges."""
-        first, last = (index.by_offset.offset.searchsorted(ends, "right") for ends in self)
-        return np.concatenate([np.empty(0, np.int64), *map(np.arange, first, last)])
-
-
-def _data_ranges(index: Index, samples: Samples, selection: Selection, source: Source) -> Ranges:
-    offsets = samples.members.offset[selection.needs_bytes(samples)]
-    offsets = offsets if index.is_in_order else np.unique(offsets)
-    first, last = (index.by_offset.offset.searchsorted(offsets, side) for side in ("left", "right"))
-    return _merged(index.ends[first], index.ends[last], source.seek_cost)
-
-
 def _checked_ranges(
-    index: Index, samples: Samples, cuts: list[slice], selection: Selection, source: Source
+    index: Index, samples: Samples, cuts: list[slice], needed: Mask, checked: Mask, source: Source
 ) -> list[Ranges]:
     """For each cut of the samples: their data, and the headers that prove a stored index right.
 
@@ -221,8 +225,7 @@ def _checked_ranges(
     offset, ends = index.by_offset.offset, index.ends
     rows = offset.searchsorted(samples.members.offset)
     is_needed, is_checked = np.zeros((2, len(offset)), bool)
-    is_needed[rows] = selection.needs_bytes(samples)
-    is_checked[rows] = samples.of_fields(selection.is_referenced)
+    is_needed[rows], is_checked[rows] = needed, checked
     is_checked |= is_needed | np.roll(is_needed, 1) | source.seeks_freely
     is_checked[:1] = is_checked[-1:] = True
     if not index.listing.named:
@@ -234,18 +237,14 @@ def _checked_ranges(
     def ranges(cut: slice) -> Ranges:
         own = rows[slice(*samples.bounds[[cut.start, cut.stop]])]
         around = np.append(own, own[own + 1 < len(offset)] + 1)
-        if not cut.start:  # A sample may be left out only because its member was omitted.
+        # A sample may seem to lack a column, and so not count, because the index omits a member.
+        if not cut.start:
             around = np.append(around, np.delete(np.arange(len(offset)), rows))
         chosen = np.union1d(own[is_checked[own]], around[is_doubtful[around]])
         starts = ends[chosen]
         stops = np.where(is_needed[chosen] & np.isin(chosen, own), ends[chosen + 1], offset[chosen])
         if cut.stop == len(samples):
             starts, stops = np.append(starts, ends[-1]), np.append(stops, ends[-1] + TAIL)
-        return _merged(starts, stops, source.seek_cost)
+        return Ranges.merged(starts, stops, source.seek_cost)
 
     return list(map(ranges, cuts))
-
-
-def _merged(starts: Ints, stops: Ints, seek_cost: int) -> Ranges:
-    apart = np.flatnonzero(starts[1:] - stops[:-1] > seek_cost)
-    return Ranges(np.append(starts[:1], starts[apart + 1]), np.append(stops[apart], stops[-1:]))

@@ -110,6 +110,8 @@ class OpenShard:
     grid: Grid
     read_ahead: int
     report: Report
+    has_thread: bool
+    """Whether the next part may be read on a thread."""
 
     def part(
         self, chunk: Chunk, first: int, after: Position | None, seeks: bool, has_keys: bool = True

@@ -212,15 +212,15 @@ class Reader:
         # Enough to keep the link busy while a part is parsed and its rows are handed out.
         read_ahead = size * (1 if self.stops_early or self.peers > MOST_OPENED_AHEAD // 2 else 2)
         sides, grid = Sides(self.plan.joins, shard.sides), Grid(_sizes.FIRST_PART, size)
-        return OpenShard(shard, source, sides, self.plan.naming, grid, read_ahead, report)
+        has_thread = self.threads > 1
+        return OpenShard(
+            shard, source, sides, self.plan.naming, grid, read_ahead, report, has_thread
+        )
 
     def _locate(self, opened: OpenShard, cursor: Cursor) -> Index | None:
         """None for a shard that is read in one pass, from the start or from a saved offset."""
-        shard, source, needs_places = (
-            opened.shard,
-            opened.source,
-            self.plan.selection.has_references,
-        )
+        shard, source = opened.shard, opened.source
+        needs_places = self.plan.selection.has_references
         if shard.index:
             return shard.index
         if cursor.start.offset is not None:

@@ -1,29 +1,34 @@
-"""Local files. Each range is mapped by itself, so no file stays open and memory stays flat."""
+"""Local files. No file stays open between reads, and one that changes is an error."""
 
 import mmap
 import os
-import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from io import FileIO
+from itertools import accumulate
 
 import numpy as np
+import pyarrow as pa
 
 from .._errors import AccessError, MissingShardError
-from .._tar.buffers import Bytes
+from .._tar.buffers import Bytes, Ints, gather, ranges_of
 from .source import PlainSource, Stat, changed
 
 # Below this, a copy costs less than a mapping.
 SMALLEST_MAP = 1 << 18
+# Linux and macOS fill at most 1,024 buffers in one call.
+BUFFERS_PER_CALL = 1000
 
 
 class LocalFile(PlainSource):
     seeks_freely = True
+    seek_cost = 12 << 10
 
-    def __init__(self, url: str, use_mmap: bool = True, path: str | None = None) -> None:
+    def __init__(self, url: str, use_mmap: bool = False, path: str | None = None) -> None:
         """`path` is where a copy lies, if the `url` is a remote one."""
         self.url, self._path = url, path or url.removeprefix("file://")
         self._use_mmap = use_mmap
-        # Mapped bytes cost nothing until they are touched.
-        self.seek_cost = sys.maxsize if use_mmap else 4 << 10
         self._stat: Stat | None = None
 
     def stat(self) -> Stat:
@@ -36,10 +41,47 @@ class LocalFile(PlainSource):
         file, size = self._open()
         with file:
             count = max(0, (size if stop is None else min(stop, size)) - start)
-            data = read_from(file, start, count, self._use_mmap)
+            if self._use_mmap and count >= SMALLEST_MAP:
+                return mapped(file.fileno(), start, count)
+            data = read_from(file, start, count)
         if len(data) < count:
             raise changed(self.url)
         return data
+
+    def gather(self, starts: Ints, sizes: Ints) -> Bytes:
+        """Ranges within the file, joined in the order given. Each byte is copied only once."""
+        if len(starts) == 1:
+            return self.read(int(starts[0]), int(starts[0] + sizes[0]))
+        if self._use_mmap and len(starts):
+            first = int(starts.min())
+            data = self.read(first, int((starts + sizes).max()))
+            return ranges_of(gather(data, starts - first, sizes))[0]
+        data, places, order = _pooled(int(sizes.sum())), sizes.cumsum() - sizes, starts.argsort()
+        memory, unwanted = data.data, memoryview(bytearray(self.seek_cost))
+        ranges = zip(*(numbers[order].tolist() for numbers in (starts, sizes, places)), strict=True)
+        calls: list[tuple[int, list[memoryview]]] = []
+        end = 0
+        for start, size, place in ranges:
+            has_room = calls and len(calls[-1][1]) < BUFFERS_PER_CALL
+            if has_room and 0 <= start - end <= len(unwanted):
+                calls[-1][1].append(unwanted[: start - end])
+            else:
+                calls.append((start, []))
+            calls[-1][1].append(memory[place : place + size])
+            end = start + size
+        with self._open()[0] as file:
+            if not all(_fill(file, start, buffers) for start, buffers in calls):
+                raise changed(self.url)
+        return data
+
+    @contextmanager
+    def peeking(self) -> Iterator[Callable[[int, int], bytes]]:
+        """A function from a size and a start to those bytes, for thousands of small reads."""
+        with self._open()[0] as file:
+            if hasattr(os, "pread"):
+                yield partial(os.pread, file.fileno())
+            else:
+                yield lambda size, start: read_from(file, start, size).tobytes()
 
     def _open(self) -> tuple[FileIO, int]:
         try:
@@ -59,18 +101,36 @@ class LocalFile(PlainSource):
         return file, status.st_size
 
 
-def read_from(file: FileIO, start: int, count: int, use_mmap: bool) -> Bytes:
+def read_from(file: FileIO, start: int, count: int) -> Bytes:
     """Gives fewer bytes only if the file has shrunk."""
-    if use_mmap and count >= SMALLEST_MAP:
-        return mapped(file.fileno(), start, count)
-    data, filled = np.empty(count, np.uint8), 0
-    file.seek(start)
-    while filled < count and (step := file.readinto(data[filled:].data)):
-        filled += step
-    return data[:filled]
+    data = _pooled(count)
+    return data[: _read_into(file, start, data.data)]
 
 
 def mapped(descriptor: int, start: int, count: int) -> Bytes:
     lead = start % mmap.ALLOCATIONGRANULARITY
     memory = mmap.mmap(descriptor, lead + count, access=mmap.ACCESS_READ, offset=start - lead)
     return np.frombuffer(memory, np.uint8, count, lead)
+
+
+def _pooled(size: int) -> Bytes:
+    """Arrow's pool hands out memory again, where NumPy would ask the system for fresh pages."""
+    return np.frombuffer(pa.allocate_buffer(size), np.uint8)
+
+
+def _fill(file: FileIO, start: int, buffers: list[memoryview]) -> bool:
+    """Fills the buffers in turn with the bytes from `start` on. False if the file ends first."""
+    size = sum(map(len, buffers))
+    # Windows lacks this call. Elsewhere it stops early at a signal, and after 2 GB.
+    if hasattr(os, "preadv") and size < 2**31 and os.preadv(file.fileno(), buffers, start) == size:
+        return True
+    starts = accumulate(map(len, buffers[:-1]), initial=start)
+    return sum(map(partial(_read_into, file), starts, buffers)) == size
+
+
+def _read_into(file: FileIO, start: int, buffer: memoryview) -> int:
+    filled = 0
+    file.seek(start)
+    while filled < len(buffer) and (step := file.readinto(buffer[filled:])):
+        filled += step
+    return filled

@@ -21,7 +21,7 @@ from .volumes import JoinedFile, volumes_of
 class Storage:
     """Remembers each remote file it has met, and so its version and its signed address."""
 
-    def __init__(self, access: Access, use_mmap: bool = True) -> None:
+    def __init__(self, access: Access, use_mmap: bool = False) -> None:
         self.access, self._use_mmap = access, use_mmap
         self.downloads: dict[str, str] = {}
         """The paths of copies that are read in place of remote files, by those files' URLs."""

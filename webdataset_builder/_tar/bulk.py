@@ -9,15 +9,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .buffers import Bytes, Ints, Mask, gather
+from .buffers import Bytes, Ints, Mask, Ranges, gather
 from .header import CHKSUM, MAGIC, MAX_HEADER_BYTES, NAME, PREFIX, SIZE, TYPEFLAG
 from .members import BLOCK, DIRECTORY, FILE, Members, padded
 
 _HARMLESS_KEYWORDS = (b"mtime=", b"atime=", b"ctime=", b"uid=", b"gid=", b"uname=", b"gname=")
 
 
-def find_members(buffer: Bytes, base: int) -> Members:
-    """Files and directories, each after at most one extended header. `buffer` lies at `base`."""
+def find_members(buffer: Bytes, ranges: Ranges) -> Members:
+    """Files and directories, each after at most one extended header, in these ranges of a tar."""
     blocks = buffer[: len(buffer) // BLOCK * BLOCK].reshape(-1, BLOCK)
     magic = np.ndarray(len(blocks), "<u4", buffer, MAGIC.start, (BLOCK,))
     found = np.flatnonzero(magic == int.from_bytes(b"usta", "little"))
@@ -39,13 +39,17 @@ def find_members(buffer: Bytes, base: int) -> Members:
             ordinary[extended + 1] &= understood
             start[extended + 1] = offset[extended] - BLOCK
 
-    rows = np.flatnonzero(ordinary)
+    shifts = ranges.shifts()
+    stops = ranges.stops - shifts
+    home = stops.searchsorted(start, "right")
+    rows = np.flatnonzero(ordinary & (offset <= stops[home]))
     names = _names(headers, rows)
     name_start, name_size = long_name[:, rows]
     if name_size.any():
         names = pc.if_else(name_size > 0, gather(buffer, name_start, name_size), names)
     kind = np.where(is_directory[rows], DIRECTORY, FILE).astype(np.uint8)
-    return Members(names, base + start[rows], base + offset[rows], size[rows], kind)
+    shift = shifts[home[rows]]
+    return Members(names, start[rows] + shift, offset[rows] + shift, size[rows], kind)
 
 
 def _checked_sizes(headers: Bytes) -> tuple[Ints, Mask]:

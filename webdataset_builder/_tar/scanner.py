@@ -4,10 +4,12 @@ Feed it the bytes from `position` on, as often as it takes, then call `finish`. 
 walk and is left in `damage`, so that the members before it are not lost.
 """
 
+from bisect import bisect_left
+
 import numpy as np
 
 from .._errors import DamagedShardError, HeaderChecksumError, ShardError, UnclosedError, damaged
-from .buffers import Bytes
+from .buffers import Bytes, Ranges
 from .bulk import find_members
 from .header import Incomplete, read_member
 from .members import BLOCK, NO_MEMBERS, Member, Members, padded
@@ -31,17 +33,27 @@ class Scanner:
         self._zero_bytes = self._tar_start = 0
         self._last = NO_MEMBERS
 
-    def feed(self, buffer: Bytes) -> Members:
-        """The members whose headers are whole in `buffer`, which starts at `position`."""
-        base, stop = self.position, self.position + len(buffer)
-        found = find_members(buffer, base) if len(buffer) >= SMALLEST_BULK_FEED else NO_MEMBERS
+    def feed(self, buffer: Bytes, ranges: Ranges | None = None, skips: bool = False) -> Members:
+        """The members whose headers are whole in `buffer`, which starts at `position`.
+
+        The buffer may join several `ranges` of whole blocks. The walk ends where it leaves them,
+        unless it `skips` to the next range, which must then start at a header.
+        """
+        ranges = ranges or Ranges(*np.array([[self.position], [self.position + len(buffer)]]))
+        starts, stops, shifts = (numbers.tolist() for numbers in (*ranges, ranges.shifts()))
+        found = find_members(buffer, ranges) if len(buffer) >= SMALLEST_BULK_FEED else NO_MEMBERS
         ends = found.end
         run_ends = np.append(np.flatnonzero(ends[:-1] != found.start[1:]) + 1, len(found))
         runs: list[slice] = []
         singles: list[Member] = []
         self.needed = BLOCK
-        while self.position + BLOCK <= stop and not self.damage:
-            rest = buffer[self.position - base :]
+        while not self.damage and (n := bisect_left(stops, self.position + BLOCK)) < len(stops):
+            if self.position < starts[n]:
+                if not skips:
+                    break
+                self.position, self._zero_bytes = starts[n], 0
+                continue
+            rest = buffer[self.position - shifts[n] : stops[n] - shifts[n]]
             first = int(found.start.searchsorted(self.position))
             if not rest[0] and not rest[:BLOCK].any():
                 self._pass_zeros(rest)

@@ -131,7 +131,7 @@ class Entry:
         """Gives zeros for whatever cannot be read, and the checksums refuse those."""
         data = np.empty(0, np.uint8)
         with suppress(OSError), FileIO(f"{self.path}/{name}") as file:
-            data = read_from(file, start, stop - start, use_mmap=False)
+            data = read_from(file, start, stop - start)
         missing = stop - start - len(data)
         return np.append(data, np.zeros(missing, np.uint8)) if missing else data
 
