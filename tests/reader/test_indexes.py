@@ -36,8 +36,8 @@ def small_parts(use_sizes):
 
 def indexed(shard, **options):
     """A local index is named, since one that is only found beside its shard may go unused."""
-    index = Path(str(shard)).with_suffix(".idx")
-    named = {"index_files": str(index)} if index.exists() else {}
+    index = isinstance(shard, str) and Path(shard).with_suffix(".idx")
+    named = {"index_files": str(index)} if index and index.exists() else {}
     return ours(shard, streaming=True, **named | options)
 
 
@@ -165,7 +165,14 @@ def test_a_wrong_index_is_refused_where_no_data_is_read(tmp_path, shard, options
         lines[3] = lines[3][:-1] if fault == "clip omitted" else []
     write_index(tmp_path / "a.tar", samples=list(filter(None, lines)))
     with pytest.raises(ShardError, match="stale or wrong"):
-        list(ours(shard, streaming="columns" in options, **options))
+        list(
+            ours(
+                shard,
+                streaming="columns" in options,
+                index_files=str(tmp_path / "a.idx"),
+                **options,
+            )
+        )
 
 
 def test_an_omitted_member_is_noticed_where_its_sample_would_be_skipped(tmp_path, shard):
