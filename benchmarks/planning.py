@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from webdataset_builder._hf.chain.resume import saved_workers
+from webdataset_builder._hf.chain.states import saved_workers
 from webdataset_builder._index.shard import Position, Shard
 from webdataset_builder._options import Options
 from webdataset_builder._order.epoch import Division, Order
 from webdataset_builder._plan.plan import Ordering
 from webdataset_builder._storage.access import Access
+from webdataset_builder._stream.checkpoint import Checkpoint
 from webdataset_builder._stream.share import Share
-from webdataset_builder._stream.state.checkpoint import Checkpoint
 from webdataset_builder._stream.stream import Stream
 from webdataset_builder._survey.load import Load
 

@@ -15,7 +15,7 @@ from webdataset_builder._columns.types import INT, STRING
 from webdataset_builder._options import Options
 from webdataset_builder._plan.draft import Draft
 from webdataset_builder._storage.access import Access
-from webdataset_builder._stream.saved_states import SavedWorker
+from webdataset_builder._stream.resume import SavedWorker
 from webdataset_builder._stream.stream import Stream
 from webdataset_builder._survey.load import Load
 

@@ -12,10 +12,10 @@ import datasets
 import numpy as np
 
 from . import cached, internals
-from .chain import second_split
+from .chain import shares
 from .chain.inlet import adopted, inlets_of
-from .chain.lengths import row_count
 from .chain.run import Run
+from .chain.shares import row_count
 from .chain.states import Progress, State
 from .chain.steps import Cast, ColumnFilter, Fold, Rename, aligned, with_casts
 from .features.schemas import adopt, as_export, has_keywords, origin_of
@@ -84,14 +84,14 @@ class IterableDataset(datasets.IterableDataset):
         return run._init_state_dict().read()
 
     def set_epoch(self, *arguments: Any, **keywords: Any) -> None:
-        second_split.warn_of_accelerate(self)
+        shares.warn_of_accelerate(self)
         super().set_epoch(*arguments, **keywords)
         progress = self._state_dict["examples_iterable"]
         if isinstance(progress, Progress) and not progress.has_begun:
             self._prepare_ex_iterable_for_iteration()  # Its state is of the new epoch already.
 
     def shard(self, *arguments: Any, **keywords: Any) -> Any:
-        second_split.warn_of_shard(self._ex_iterable)
+        shares.warn_of_shard(self._ex_iterable)
         return super().shard(*arguments, **keywords)
 
     def load_state_dict(self, state_dict: dict[str, Any], *more: Any, **keywords: Any) -> None:
@@ -237,7 +237,7 @@ def _choose_class(stock: Stock, self: Any, *arguments: Any, **keywords: Any) -> 
     stock(self, *arguments, **keywords)
     inlets = list(inlets_of(getattr(self, "_ex_iterable", None)))
     if inlets and getattr(self, "_distributed", None):
-        second_split.refuse_split_by_node(self._ex_iterable)
+        shares.refuse_split_by_node(self._ex_iterable)
     if not inlets:
         if cached.looks_exported(self.info.features) and not origin_of(self.info.features):
             self.info.features = as_export(self.info.features)

@@ -30,7 +30,7 @@ from . import internals
 from .cached import require_embedding
 from .card import card_beside, is_exact, with_columns
 from .chain.inlet import ShardsIterable
-from .chain.resume import saved_workers
+from .chain.states import saved_workers
 from .config import WebDatasetConfig, access_with
 from .downloads import local_copies
 from .features.base import Origin

@@ -14,7 +14,7 @@ from .._order.epoch import Span, sample_count
 from .._order.windows import Windows
 from .._reader.batch import Batch
 from .._tar.buffers import Ints
-from .state.checkpoint import Checkpoint
+from .checkpoint import Checkpoint
 
 MOST_STEPS = 64
 # A row of this size is most of the table that it came in, so a copy of it would free little.

@@ -14,12 +14,10 @@ from .._order.epoch import FEWEST_WHOLE_SHARDS, Division, Span
 from .._reader.batch import Batch
 from .._reader.counts import counted, split_spans
 from .._reader.reader import Reader, whole_spans
-from .epoch import Epoch
-from .resume import EarlierRun
-from .saved_states import SavedWorker, cuts_text, own_workers
-from .share import Share, order_of
-from .state.checkpoint import STATE_VERSION, Checkpoint, checkpoint_in
-from .state.identity import Identity, division_digest, require_equal
+from .checkpoint import STATE_VERSION, Checkpoint, checkpoint_in
+from .identity import Identity, division_digest, require_equal
+from .resume import EarlierRun, SavedWorker, cuts_text, own_workers
+from .share import Epoch, Share, order_of
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import datasets
 import numpy as np
 import pyarrow as pa
 
-from ..._stream.state.checkpoint import Checkpoint
+from ..._stream.checkpoint import Checkpoint
 from ..._stream.stream import Stream
 from .. import internals
 from ..features.base import Origin

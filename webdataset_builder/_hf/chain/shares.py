@@ -1,10 +1,40 @@
-"""Notices when a stream that is one rank's share is split among the ranks once more."""
+"""How many rows a chain has, and how it is divided among ranks and workers."""
 
 import sys
 import warnings
 from typing import Any
 
-from .inlet import inlets_of
+from .inlet import ShardsIterable, inlets_of, nodes_below
+from .steps import kind_of
+
+# These give as many rows as the nodes below them, unless they work on batches.
+_KEEP_COUNT = {
+    "Align",
+    "BufferShuffledExamplesIterable",
+    "Cast",
+    "FormattedExamplesIterable",
+    "InterleavedShardsExamplesIterable",
+    "MappedExamplesIterable",
+    "RebatchedArrowExamplesIterable",
+    "Rename",
+    "Run",
+    "SelectColumnsIterable",
+    "VerticallyConcatenatedMultiSourcesExamplesIterable",
+}
+
+
+def row_count(node: Any) -> int | None:
+    if isinstance(node, ShardsIterable):
+        stream = node.stream
+        return None if node.skips and not stream.refills else stream.row_count
+    counts = list(map(row_count, nodes_below(node)))
+    if None in counts or getattr(node, "batched", False) or getattr(node, "drop_last_batch", False):
+        return None
+    count = sum(filter(None, counts))
+    if kind_of(node) == "StepExamplesIterable":
+        return len(range(node.offset, count, node.step))
+    return count if kind_of(node) in _KEEP_COUNT else None
+
 
 _ALREADY_SPLIT = "The stream is already one rank's share, through `rank` and `world_size`"
 

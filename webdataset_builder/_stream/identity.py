@@ -10,13 +10,13 @@ from urllib.parse import unquote
 
 import numpy as np
 
-from ..._errors import ShardError, public_url
-from ..._index.shard import Shard
-from ..._order.epoch import ORDER_VERSION, Span
-from ..._plan.draft import digest
-from ..._reader.reader import Reader
-from ..._subset.side_files import InFiles
-from ..._subset.sides import Sides
+from .._errors import ShardError, public_url
+from .._index.shard import Shard
+from .._order.epoch import ORDER_VERSION, Span
+from .._plan.draft import digest
+from .._reader.reader import Reader
+from .._subset.side_files import InFiles
+from .._subset.sides import Sides
 
 START_ANEW = "Load the dataset as it was loaded then, or start the epoch anew"
 

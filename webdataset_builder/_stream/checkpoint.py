@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._index.shard import Position
-from ..._order.stretches import Stretches
+from .._index.shard import Position
+from .._order.stretches import Stretches
 
 STATE_VERSION = 2
 

@@ -1,1 +1,0 @@
-"""What a stream saves, and the checks on a state that is loaded."""
