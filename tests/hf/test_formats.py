@@ -178,10 +178,15 @@ def test_batches_can_be_changed_in_place(shard, format):
     assert described(next(dataset.iter(4))) == before
 
 
-def test_jax_gets_a_device_of_its_own_machine(shard, streaming, monkeypatch):
-    """On any machine of a cluster but the first, the first device is not among the local ones."""
-    own = jax.devices()[1]
-    monkeypatch.setattr(jax, "local_devices", lambda: [own])
+@pytest.fixture
+def own(monkeypatch):
+    """On any machine of a cluster but the first, the first device is neither local nor default."""
+    monkeypatch.setattr(jax, "local_devices", lambda: jax.devices()[1:])
+    with jax.default_device(jax.devices()[1]):
+        yield jax.devices()[1]
+
+
+def test_jax_gets_a_device_of_its_own_machine(shard, streaming, own):
     dataset = ours(shard, streaming=streaming).select_columns(["jpg", "cls", "f4.npy"]).take(2)
     dataset = dataset.with_format("jax")
     items = [next(iter(dataset)), next(dataset.iter(2))]
@@ -189,6 +194,4 @@ def test_jax_gets_a_device_of_its_own_machine(shard, streaming, monkeypatch):
         items += [next(dataset.map(dict).iter(2)), next(iter(dataset.map(dict, batched=True)))]
     else:
         items += [dataset[0], dataset[:2], {"cls": dataset["cls"][:]}]
-    assert {device for item in items for array in item.values() for device in array.devices()} == {
-        own
-    }
+    assert {d for item in items for array in item.values() for d in array.devices()} == {own}

@@ -15,23 +15,24 @@ HUGE = AHEAD_DECODED_BYTES
 
 
 @pytest.mark.parametrize(
-    ("sizes", "most"),
+    ("sizes", "is_foreseen", "most"),
     [
-        ([HUGE] * 50, HUGE),
-        ([HUGE // 4] * 50, HUGE),
+        ([HUGE] * 50, False, HUGE),
+        ([HUGE // 4] * 50, False, HUGE),
+        ([1] * 100 + [HUGE] * 200, True, HUGE + RUN_DECODED_BYTES),
         # Nothing foretells the first huge items, but each run ends at the first one that it meets.
-        ([1] * 100 + [HUGE] * 200, 9 * (HUGE + RUN_DECODED_BYTES)),
+        ([1] * 100 + [HUGE] * 200, False, 9 * (HUGE + RUN_DECODED_BYTES)),
     ],
 )
-def test_decoded_bytes_bound_what_is_ahead(sizes, most):
+def test_decoded_bytes_bound_what_is_ahead(sizes, is_foreseen, most):
     made, taken = [], 0
 
     def decode(number):
         made.append(sizes[number])
         return number
 
-    ahead = Ahead(sizes.__getitem__).map(decode, iter(range(len(sizes))), Pace(8, 20))
-    for expected, number in zip(range(len(sizes)), ahead, strict=True):
+    ahead = Ahead(lambda n: sizes[n] if is_foreseen else None, sizes.__getitem__)
+    for expected, number in enumerate(ahead.map(decode, range(len(sizes)), Pace(8, 20))):
         assert number == expected
         assert sum(made) - taken <= most
         taken += sizes[number]
@@ -41,7 +42,7 @@ def test_decoded_bytes_bound_what_is_ahead(sizes, most):
 def test_an_error_keeps_its_place():
     found = []
     with pytest.raises(ZeroDivisionError):
-        found.extend(Ahead(lambda _: 1).map(lambda n: n // (n != 30), iter(range(99)), Pace(3, 7)))
+        found.extend(Ahead(bool, bool).map(lambda n: n // (n != 30), range(99), Pace(3, 7)))
     assert found == list(range(30))
 
 

@@ -17,7 +17,7 @@ def video_bytes(arguments=H264, suffix="mp4", seconds=4, rotation=0):
     """48 by 32 pixels, at 10 frames a second."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, f"a.{suffix}")
-        source = f"-f lavfi -i testsrc2=size=48x32:rate=10:duration={seconds}"
+        source = f"-f lavfi -i testsrc2=size=48x32:rate=10:duration={seconds},hue=h=9*n"
         subprocess.run(f"ffmpeg -v error {source} {arguments} {path}".split(), check=True)
         data = path.read_bytes()
     if rotation:  # The track's matrix: a quarter turn clockwise, as a phone held upright writes it.

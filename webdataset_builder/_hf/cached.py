@@ -139,8 +139,7 @@ class Dataset(datasets.Dataset):
             for rows in encoded_rows(self._table(slice(start, start + ROWS_AT_ONCE)), read):
                 with closing(decoder.rows(rows)) as decoded:
                     for row in decoded:
-                        row = {n: tensors.value(row[n]) if tensors else row[n] for n in media}
-                        yield self._in_order(next(rest) | row)
+                        yield self._in_order(next(rest) | {name: row[name] for name in media})
 
     def _formats_itself(self) -> bool:
         is_arrays = self._format_type in ARRAY_FORMATS

@@ -46,7 +46,7 @@ class Sound(NamedTuple):
         if num_channels not in (None, len(samples)):
             if 1 not in (num_channels, len(samples)):
                 raise DoubtfulSoundError(f"libsndfile cannot mix it into {num_channels} channels")
-            samples = np.broadcast_to(self.mono(), (num_channels, samples.shape[1]))
+            samples = np.tile(self.mono(), (num_channels, 1))
         if sampling_rate not in (None, rate):
             samples = soxr.resample(samples.T, rate, sampling_rate).T
         return Sound(samples, sampling_rate or rate)
@@ -122,7 +122,7 @@ class Cutter(NamedTuple):
     def _cut(self, read: Callable[[int, int], Samples], length: int, rate: int) -> Sound:
         new_rate = self.sampling_rate or rate
         count = round(self.stretch.duration * new_rate)
-        spare = max(0, round(length * new_rate / rate) - count)
+        spare = max(0, (length * new_rate + rate // 2) // rate - count)
         start = int(self.draw.start(self.stretch.crop) * spare)
         # Reading begins at one of the moments at which both rates have a sample.
         beats = math.gcd(rate, new_rate)

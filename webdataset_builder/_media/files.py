@@ -1,6 +1,7 @@
 """Media files: what their headers tell, and how pixels and sound become one without loss."""
 
 import io
+import math
 import re
 from collections.abc import Callable
 from contextlib import suppress
@@ -115,6 +116,11 @@ def aspect(kind: str, data: bytes) -> float | None:
     """The width over the height of an upright image or video. None if it is corrupt."""
     size = _unless_corrupt(upright_size if kind == "image" else frame_size, data)
     return size[0] / size[1] if size and all(size) else None
+
+
+def pixel_count(data: bytes) -> int:
+    """Of an image. It is 0 for a corrupt one."""
+    return math.prod(_unless_corrupt(upright_size, data) or [0])
 
 
 def _unless_corrupt(read: Callable[[bytes], T], data: bytes) -> T | None:

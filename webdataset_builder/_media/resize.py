@@ -1,8 +1,10 @@
 """Which box of an image is kept, at which size, and whether it is mirrored. No pixels are read."""
 
+import hashlib
 import math
 import numbers
-import random
+import struct
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,6 +14,8 @@ RANDOM_SCALE = 0.08, 1.0
 RANDOM_RATIO = 3 / 4, 4 / 3
 RANDOM_TRIES = 10
 LONGEST_SIDE = 1 << 14
+# One for the flip, two for each try at a box's shape, and two for its place.
+_NUMBERS = struct.Struct(f"<{1 + 2 * RANDOM_TRIES + 2}I")
 
 Range = tuple[float, float]
 
@@ -23,10 +27,15 @@ class Draw(NamedTuple):
     aspect: float | None = None
     """The width over the height by which a size is chosen, where a whole batch takes one size."""
 
+    def numbers(self) -> Iterator[float]:
+        """Uniform from 0 to 1. Hashing the seed is far quicker than seeding Python's generator."""
+        digest = hashlib.shake_128(self.seed.encode(errors="replace")).digest(_NUMBERS.size)
+        return (number / 2**32 for number in _NUMBERS.unpack(digest))
+
     def start(self, crop: str | None) -> float:
         """How much of the time that a sound or a clip has to spare lies before its stretch."""
         if crop == "random":
-            return random.Random(f"{self.seed} start").random()
+            return next(Draw(f"{self.seed} start").numbers())
         return 0 if crop == "start" else 0.5
 
 
@@ -89,17 +98,15 @@ class Resize:
     def choose(self, width: int, height: int, draw: Draw) -> Geometry:
         aspect = draw.aspect or width / height
         down, across = min(self.size, key=lambda size: abs(math.log(size[1] / size[0] / aspect)))
-        generator = random.Random(draw.seed)
-        is_mirrored = generator.random() < 0.5 and self.flip  # Always drawn: `flip` moves no box.
-        box = self._box(width, height, across / down, generator)
+        uniform = draw.numbers()
+        is_mirrored = next(uniform) < 0.5 and self.flip  # Always drawn: `flip` moves no box.
+        box = self._box(width, height, across / down, uniform)
         return Geometry((width, height), box, (across, down), is_mirrored)
 
-    def _box(self, width: int, height: int, aspect: float, generator: random.Random) -> Box:
+    def _box(self, width: int, height: int, aspect: float, uniform: Iterator[float]) -> Box:
         if isinstance(self.scale, tuple):
             least, most = self.ratio or RANDOM_RATIO
-            return _random_box(
-                width, height, self.scale, (least * aspect, most * aspect), generator
-            )
+            return _random_box(width, height, self.scale, (least * aspect, most * aspect), uniform)
         if self.crop is None:
             return Box(0, 0, width, height)
         across, down = (side * math.sqrt(self.scale) for side in _largest(width, height, aspect))
@@ -116,12 +123,12 @@ def is_positive(value: Any, most: float) -> bool:
 
 
 def _random_box(
-    width: int, height: int, scale: Range, aspects: Range, generator: random.Random
+    width: int, height: int, scale: Range, aspects: Range, uniform: Iterator[float]
 ) -> Box:
     """Areas and aspects are distributed as in the usual recipe for training on ImageNet."""
     for _ in range(RANDOM_TRIES):
-        area = width * height * generator.uniform(*scale)
-        aspect = math.exp(generator.uniform(*map(math.log, aspects)))
+        area = width * height * (scale[0] + next(uniform) * (scale[1] - scale[0]))
+        aspect = aspects[0] * (aspects[1] / aspects[0]) ** next(uniform)
         across, down = math.sqrt(area * aspect), math.sqrt(area / aspect)
         if across <= width and down <= height:
             break
@@ -129,8 +136,7 @@ def _random_box(
         across, down = _largest(width, height, min(max(width / height, aspects[0]), aspects[1]))
         share = math.sqrt(min(1, area / (across * down)))
         across, down = across * share, down * share
-    left, top = generator.uniform(0, width - across), generator.uniform(0, height - down)
-    return Box(left, top, across, down)
+    return Box(next(uniform) * (width - across), next(uniform) * (height - down), across, down)
 
 
 def _largest(width: int, height: int, aspect: float) -> tuple[float, float]:

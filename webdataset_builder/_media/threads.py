@@ -4,7 +4,6 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future
-from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -36,60 +35,70 @@ class Pace(NamedTuple):
 
 
 class _Run(NamedTuple):
-    results: list[Any]
+    items: list[Any]
     size: int
-    error: Exception | None = None
+    """What its items are expected to decode to."""
+    done: Future[tuple[list[Any], Exception | None]]
 
 
 class Ahead:
     """Decodes ahead of a loop, as far as the size of what is decoded allows.
 
-    A file's own size says little about that, so each run's items are taken to be as large as those
-    of the last one that was handed out. Until there is one, a single item is decoded.
+    A file's own size says little about that. An item whose size cannot be foreseen is taken to be
+    as large as the last one that was decoded, and the first is taken to be huge.
     """
 
-    def __init__(self, decoded_size: Callable[[Any], int]) -> None:
-        self._decoded_size = decoded_size
-        self._item_size = AHEAD_DECODED_BYTES
+    def __init__(
+        self, foreseen_size: Callable[[Any], int | None], decoded_size: Callable[[Any], int]
+    ) -> None:
+        self._foreseen_size, self._decoded_size = foreseen_size, decoded_size
+        self._last_size = AHEAD_DECODED_BYTES
 
-    def map(
-        self, decode: Callable[[T], R], items: Iterator[T], pace: Pace
-    ) -> Generator[R, None, None]:
+    def map(self, decode: Callable[[T], R], items: list[T], pace: Pace) -> Generator[R, None, None]:
         if pace.threads == 1:
             yield from map(decode, items)
             return
-        pending: deque[tuple[list[T], Future[_Run]]] = deque()
+        pending: deque[_Run] = deque()
         with Pool(pace.threads) as pool:
-            while True:
-                length = max(1, min(pace.longest_run, RUN_DECODED_BYTES // self._item_size))
-                room = min(pace.threads + 1, AHEAD_DECODED_BYTES // (length * self._item_size))
-                while len(pending) < max(1, room) and (run := list(islice(items, length))):
-                    pending.append((run, pool.submit(self._decoded, decode, run)))
-                if not pending:
-                    return
-                yield from self._handed_out(decode, *pending.popleft())
+            for run, size in self._runs(items, pace.longest_run):
+                while pending and (
+                    len(pending) > pace.threads
+                    or size + sum(other.size for other in pending) > AHEAD_DECODED_BYTES
+                ):
+                    yield from _handed_out(decode, pending.popleft())
+                pending.append(_Run(run, size, pool.submit(self._decoded, decode, run)))
+            while pending:
+                yield from _handed_out(decode, pending.popleft())
 
-    def _decoded(self, decode: Callable[[T], R], run: list[T]) -> _Run:
-        results, size = [], 0
+    def _runs(self, items: list[T], longest: int) -> Iterator[tuple[list[T], int]]:
+        start = size = 0
+        for stop, item in enumerate(items, 1):
+            size += self._foreseen_size(item) or self._last_size
+            if stop in (start + longest, len(items)) or size >= RUN_DECODED_BYTES:
+                yield items[start:stop], size
+                start, size = stop, 0
+
+    def _decoded(self, decode: Callable[[T], R], run: list[T]) -> tuple[list[R], Exception | None]:
+        results: list[R] = []
+        size = 0
         for item in run:
             check_stop()
             try:
                 results.append(decode(item))
             except Exception as error:
-                return _Run(results, size, error)
-            if (size := size + self._decoded_size(results[-1])) > RUN_DECODED_BYTES:
+                return results, error
+            self._last_size = self._decoded_size(results[-1])
+            if (size := size + self._last_size) > RUN_DECODED_BYTES:
                 break
-        return _Run(results, size)
+        return results, None
 
-    def _handed_out(
-        self, decode: Callable[[T], R], run: list[T], done: Future[_Run]
-    ) -> Iterator[R]:
-        results, size, error = done.result()
-        yield from results
-        if error:
-            raise error
-        self._item_size = size // len(results) + 1
-        yield from map(decode, run[len(results) :])  # What a run had no room for.
+
+def _handed_out(decode: Callable[[T], R], run: _Run) -> Iterator[R]:
+    results, error = run.done.result()
+    yield from results
+    if error:
+        raise error
+    yield from map(decode, run.items[len(results) :])  # What the run proved to have no room for.
 
 
 def at_once(decode: Callable[[T], R], items: Sequence[T], pace: Pace) -> list[R]:

@@ -138,13 +138,8 @@ class Formatter:
         decoder = Decoder(features, self._node.token_per_repo_id, tensors)
 
         def rows_of(table: pa.Table) -> Generator[Row | Skipped, None, None]:
-            for rows in encoded_rows(table, features or dict.fromkeys(table.column_names)):
-                if not decoder.media:
-                    yield from map(tensors.value, rows) if tensors else rows
-                    continue
-                with closing(decoder.kept_rows(rows)) as decoded:
-                    for row in decoded:
-                        yield tensors.value(row) if tensors and isinstance(row, dict) else row
+            for rows in encoded_rows(table, features or dict.fromkeys(table.column_names), tensors):
+                yield from decoder.kept_rows(rows) if decoder.media else rows
 
         return rows_of
 

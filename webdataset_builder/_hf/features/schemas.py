@@ -219,7 +219,7 @@ def _seed(declared: Type, found: Type, arrays_from: int | None) -> Type:
     while isinstance(element, list):
         element, ndim = element[0], ndim + 1
     is_array = isinstance(found, Array) or (found == NULL and arrays_from == 0)
-    if is_array and isinstance(element, Declared) and _is_number(element.arrow):
+    if is_array and isinstance(element, Declared) and is_number(element.arrow):
         dtype = np.dtype(element.arrow.to_pandas_dtype())
         return Array(dtype, ndim) if ndim or found != NULL else NULL
     if is_array and ndim and _parsed(element):
@@ -256,11 +256,11 @@ def _mark_arrays(feature: Any, depth: int) -> None:
     ndim = -depth
     while isinstance(feature, LISTS):
         feature, ndim = feature.feature, ndim + 1
-    if isinstance(feature, Value) and _is_number(feature.pa_type):
+    if isinstance(feature, Value) and is_number(feature.pa_type):
         feature.ndim = max(0, ndim)
 
 
-def _is_number(arrow: pa.DataType) -> bool:
+def is_number(arrow: pa.DataType) -> bool:
     return bool(pa.types.is_integer(arrow) or pa.types.is_floating(arrow) or arrow == pa.bool_())
 
 

@@ -1,13 +1,15 @@
 """Decodes the media of rows and batches, for streams and caches alike.
 
-A row's media values, however they are nested, become one flat list of tasks. `_media` runs them on
-threads, and each result takes the place of its value.
+A column's media values, however they are nested, become one flat list of tasks. `_media` runs them
+on threads, and each result takes the place of its value.
 """
 
-from collections.abc import Callable, Generator, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from functools import cached_property, partial
-from itertools import count
+from itertools import chain, groupby
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +17,7 @@ import PIL.Image
 import pyarrow as pa
 
 from ..._index.references import Reference
+from ..._media.files import pixel_count
 from ..._media.resize import Draw
 from ..._media.threads import Ahead, Pace, at_once, stacked
 from ..._storage.storage import threads_for
@@ -31,7 +34,7 @@ from ..features.base import (
     leaves,
     source_of,
 )
-from ..features.media import OurMedia
+from ..features.media import Image, OurMedia
 from ..features.schemas import has_keywords, origin_of
 from .tensors import Dense, Tensors
 from .values import Row, as_dicts, holds_media, map_media, one_array, python_values
@@ -46,7 +49,9 @@ BYTES_AT_ONCE = 8 << 20
 class Task(NamedTuple):
     value: Any
     feature: Any
-    place: tuple[int, ...]
+    column: str
+    row: int
+    place: tuple[int, ...] = ()
     """Its number in each of the lists around it."""
     draw: Draw | None = None
 
@@ -58,7 +63,7 @@ class Skipped(NamedTuple):
 
 
 class Decoder:
-    """With `tensors`, images, stretches of sound and clips come as arrays for `Tensors.value`."""
+    """With `tensors`, rows come in their format, and columns ready for `Tensors.value`."""
 
     def __init__(
         self,
@@ -70,20 +75,23 @@ class Decoder:
         """`keeps(value, feature)` picks values that are to stay as they are."""
         self.media = {name: f for name, f in (features or {}).items() if holds_media(f)}
         self._tokens, self._keeps = tokens, keeps
-        self._tensors = tensors if tensors and tensors.takes_arrays else None
-        self._drawing = [name for name, feature in self.media.items() if has_keywords(feature)]
-        self._ahead = Ahead(_decoded_size)
-        self._row_numbers = count()
+        self._tensors = tensors
+        # The columns that have keywords, and whether those are random.
+        self._drawing = {n: _is_random(f) for n, f in self.media.items() if has_keywords(f)}
+        self._ahead = Ahead(_foreseen_size, _decoded_size)
+        self._draws_so_far = 0
         self._sound_demand = dict.fromkeys(self.media, 0.0)
 
     def rows(self, rows: list[Row]) -> Generator[Row, None, None]:
         """Media are decoded a little ahead of the row in use. A skipped member becomes None."""
-        tasks = [item for row in rows for item in _flat(self._tasks(row))]
-        pace = self._pace([task for _, task in tasks[:TYPICAL_TASKS]])
-        with closing(self._ahead.map(self._decode_ahead, iter(tasks), pace)) as results:
+        batch = {name: [row.get(name) for row in rows] for name in (*self.media, KEY, URL)}
+        tasks = sorted(chain(*self._tasks(batch).values()), key=attrgetter("row"))
+        with closing(self._ahead.map(self._decode_ahead, tasks, self._pace(tasks))) as results:
             for given in rows:
-                row = given | {n: self._filled(given, n, results) for n in self._present(given)}
+                row = given | {n: self._filled(given[n], n, results) for n in self._present(given)}
                 sounds = [(n, row[n]) for n in self.media if hasattr(row.get(n), "was_read")]
+                if self._tensors:
+                    row |= {name: self._tensors.value(row[name]) for name in self._present(row)}
                 yield row
                 for name, sound in sounds:
                     self._sound_demand[name] += (sound.was_read - self._sound_demand[name]) / 8
@@ -97,11 +105,7 @@ class Decoder:
 
     def batch(self, batch: Row) -> Row:
         """The batch's columns of media, each decoded at once."""
-        names = self._present(batch)
-        shown = [*names, *(name for name in (KEY, URL) if name in batch)]
-        rows = as_dicts(shown, [batch[name] for name in shown], count=0)
-        tasks = list(map(self._tasks, rows))
-        return {n: self._column(rows, n, [t for row in tasks for t in row[n]]) for n in names}
+        return {n: self._column(batch[n], n, tasks) for n, tasks in self._tasks(batch).items()}
 
     def table(self, table: pa.Table) -> Row:
         """`batch` for the columns of a table."""
@@ -116,36 +120,35 @@ class Decoder:
     def _present(self, row: Row) -> list[str]:
         return [name for name in self.media if name in row]
 
-    def _filled(self, row: Row, name: str, results: Iterator[Any]) -> Any:
-        return map_media(row[name], self.media[name], lambda *_: next(results))
+    def _filled(self, value: Any, name: str, results: Iterator[Any]) -> Any:
+        return map_media(value, self.media[name], lambda *_: next(results))
 
-    def _column(self, rows: list[Row], name: str, tasks: list[Task]) -> Any:
-        pace = self._pace(tasks[:TYPICAL_TASKS])
+    def _column(self, column: list[Any], name: str, tasks: list[Task]) -> Any:
+        pace = self._pace(tasks)
         if tasks and all(self._is_dense(task.feature) and is_stored(task.value) for task in tasks):
             assert self._tensors
             empty = partial(self._tensors.empty, len(tasks), tasks[0].feature)
             arrays = stacked(self._array, tasks, pace, empty)
-            values = np.array([row[name] for row in rows], object)
+            values = np.array(column, object)
             if isinstance(arrays, np.ndarray) and all(map(is_stored, values.flat)):
                 return Dense(arrays.reshape(*values.shape, *arrays.shape[1:]))
             decoded = [None if array is None else Dense(array) for array in arrays]
         else:
             decoded = at_once(self._decode, tasks, pace)
         results = iter(decoded)
-        return [self._filled(row, name, results) for row in rows]
+        return [self._filled(value, name, results) for value in column]
 
     # One task
 
-    def _decode_ahead(self, item: tuple[str, Task]) -> Any:
+    def _decode_ahead(self, task: Task) -> Any:
         """Sound is decoded when it is asked for, unless nearly all of its column has been."""
-        name, task = item
         value = self._decode(task)
-        if self._sound_demand[name] > 0.75 and hasattr(value, "was_read"):
+        if self._sound_demand[task.column] > 0.75 and hasattr(value, "was_read"):
             value.decode_if_lossless()
         return value
 
     def _decode(self, task: Task) -> Any:
-        value, feature, _, draw = task
+        value, feature, draw = task.value, task.feature, task.draw
         if self._keeps and self._keeps(value, feature):
             return value
         if not isinstance(feature, OurMedia):
@@ -164,45 +167,40 @@ class Decoder:
         return None if array is None else self._tensors.oriented(array, task.feature)
 
     def _is_dense(self, feature: Any) -> bool:
-        return bool(self._tensors and isinstance(feature, OurMedia) and feature.gives_arrays)
+        takes_arrays = self._tensors and self._tensors.takes_arrays
+        return bool(takes_arrays and isinstance(feature, OurMedia) and feature.gives_arrays)
 
-    # The tasks of a row
+    # The tasks of a batch
 
-    def _tasks(self, row: Row) -> dict[str, list[Task]]:
-        tasks = {name: _tasks_in(row, name, self.media[name]) for name in self._present(row)}
-        return tasks | self._drawn(tasks, row) if self._drawing else tasks
-
-    def _drawn(self, tasks: dict[str, list[Task]], row: Row) -> dict[str, list[Task]]:
+    def _tasks(self, batch: Row) -> dict[str, list[Task]]:
         """All of a sample's values share a draw, but each further view of a member has its own."""
-        seeds = (_encoded(task).context.seed for _, task in _flat(tasks))
-        shared = next(filter(None, seeds), None)
-        drawn: dict[str, list[Task]] = {}
-        row_number, is_batch = next(self._row_numbers), isinstance(row.get(KEY), list)
-        seen: list[object] = []
-        for name in filter(tasks.__contains__, self._drawing):
-            members = [(task.feature._type, _encoded(task)) for task in tasks[name]]
-            is_random = any(_is_random(leaf) for leaf in leaves(self.media[name]))
-            view = seen.count(members) if all(member for _, member in members) else 0
-            seen += [members] if is_random else []
-            drawn[name] = []
-            for task in tasks[name]:
-                context, seed = _encoded(task).context, ""
-                if is_random:
-                    # In a batch of a stream, each value is from another sample, and knows which.
-                    seed = (context.seed if task.place else None) or shared or ""
-                    batch_place = task.place[: getattr(task.feature, "batch_axes", 0) or is_batch]
-                    seed = seed or f"{self._fresh_seed} {row_number} {batch_place}"
-                draw = Draw(f"{seed} {view}", context.aspect)
-                value = Encoded.of(task.value, draw=draw) if is_stored(task.value) else task.value
-                drawn[name].append(Task(value, task.feature, task.place, draw))
-        return drawn
+        tasks = {name: _tasks_in(batch, name, self.media[name]) for name in self._present(batch)}
+        random = [name for name in tasks if self._drawing.get(name)]
+        seeds = _seeds_by_row(chain(*tasks.values())) if random else {}
+        views = _views([tasks[name] for name in random]) if len(random) > 1 else {}
+        # After the method `batch`, the items of a row's outer lists are different samples.
+        is_nested = isinstance(next(iter(batch.get(KEY, ())), None), list)
+
+        def drawn(task: Task) -> Task:
+            value, feature, name, row, place, _ = task
+            context, seed = _encoded(value).context, ""
+            if self._drawing[name]:
+                own = (context.seed if place else None) or seeds.get(row)
+                sample = place[: getattr(feature, "batch_axes", 0) or is_nested]
+                seed = own or f"{self._fresh_seed} {self._draws_so_far} {row} {sample}"
+            draw = Draw(f"{seed} {views.get((name, row), 0)}", context.aspect)
+            value = Encoded.of(value, draw=draw) if is_stored(value) else value
+            return Task(value, feature, name, row, place, draw)
+
+        self._draws_so_far += 1
+        return {n: list(map(drawn, ts)) if n in self._drawing else ts for n, ts in tasks.items()}
 
     @cached_property
     def _fresh_seed(self) -> str:
         return fresh_seed()
 
-    def _pace(self, typical: list[Task]) -> Pace:
-        stored = [task.value for task in typical if is_stored(task.value)]
+    def _pace(self, tasks: list[Task]) -> Pace:
+        stored = [task.value for task in tasks[:TYPICAL_TASKS] if is_stored(task.value)]
         if len(stored) < 2:
             return Pace(1)
         references = [Reference.parse(value["path"]) for value in stored if is_reference(value)]
@@ -220,43 +218,75 @@ class Decoder:
         return thread_count((origin_of(self.media) or Origin()).num_threads)
 
 
-def encoded_rows(table: pa.Table, features: dict[str, Any]) -> Iterator[list[Row]]:
-    """A table's rows in the columns of `features`, some at a time, with their media encoded."""
+def encoded_rows(
+    table: pa.Table, features: dict[str, Any], tensors: Tensors | None = None
+) -> Iterator[list[Row]]:
+    """A table's rows, some at a time. Media stay encoded, and `tensors` converts the rest."""
     by_size = len(table) * BYTES_AT_ONCE // (table.nbytes + 1) if len(table) > 64 else 64
     length = max(2 * TYPICAL_TASKS, min(ROWS_AT_ONCE, by_size))
     for start in range(0, len(table), length):
         some = table.slice(start, length)
-        columns = [python_values(one_array(some[name]), f) for name, f in features.items()]
+        columns = [
+            (tensors.items if tensors and not holds_media(f) else python_values)(
+                one_array(some[name]), f
+            )
+            for name, f in features.items()
+        ]
         yield as_dicts(list(features), columns, len(some))
 
 
-def _tasks_in(row: Row, name: str, feature: Any) -> list[Task]:
+def _tasks_in(batch: Row, name: str, feature: Any) -> list[Task]:
     """A value without a context takes its row's URL and key, for an error to name."""
     tasks: list[Task] = []
 
     def collect(value: Any, leaf: Any, place: tuple[int, ...]) -> None:
         if not isinstance(value, Encoded) and is_stored(value):
-            names = (str(v) if isinstance(v := row.get(n), str) else None for n in (URL, KEY))
-            value = Encoded.of(value, Context(next(names), next(names)))
-        tasks.append(Task(value, leaf, place))
+            names = (batch[n][place[0]] if n in batch else None for n in (URL, KEY))
+            url, key = (str(name) if isinstance(name, str) else None for name in names)
+            value = Encoded.of(value, Context(url, key))
+        tasks.append(Task(value, leaf, name, place[0], place[1:]))
 
-    map_media(row[name], feature, collect)
+    for row, value in enumerate(batch[name]):
+        map_media(value, feature, collect, (row,))
     return tasks
 
 
-def _flat(tasks: dict[str, list[Task]]) -> Iterator[tuple[str, Task]]:
-    return ((name, task) for name, column in tasks.items() for task in column)
+def _seeds_by_row(tasks: Iterable[Task]) -> dict[int, str | None]:
+    """The first value that knows its sample speaks for a row, also for what a function has made."""
+    seeds: dict[int, str | None] = {}
+    for task in tasks:
+        seeds[task.row] = seeds.get(task.row) or _encoded(task.value).context.seed
+    return seeds
 
 
-def _encoded(task: Task) -> Encoded:
-    """The task's value as it was stored, which is empty where that is not known."""
-    if isinstance(task.value, Encoded):
-        return task.value
-    return source.value if (source := source_of(task.value)) else Encoded()
+def _views(columns: list[list[Task]]) -> dict[tuple[str, int], int]:
+    """For each column and row, how many earlier columns are made of the same members."""
+    views = {}
+    seen: dict[int, list[object]] = defaultdict(list)
+    for (name, row), tasks in groupby(chain(*columns), attrgetter("column", "row")):
+        members = [(task.feature._type, _encoded(task.value)) for task in tasks]
+        if all(member for _, member in members):
+            views[name, row] = seen[row].count(members)
+            seen[row].append(members)
+    return views
+
+
+def _encoded(value: Any) -> Encoded:
+    """A value as it was stored, which is empty where that is not known."""
+    if isinstance(value, Encoded):
+        return value
+    return source.value if (source := source_of(value)) else Encoded()
 
 
 def _is_random(feature: Any) -> bool:
-    return bool(getattr(feature, "keywords", None) and feature.keywords.is_random)
+    return any(has_keywords(leaf) and leaf.keywords.is_random for leaf in leaves(feature))
+
+
+def _foreseen_size(task: Task) -> int | None:
+    """A file of a few kB can hold millions of pixels, and its header says so."""
+    is_whole_image = isinstance(task.feature, Image) and not task.feature.keywords
+    data = is_whole_image and is_stored(task.value) and task.value["bytes"]
+    return 4 * pixel_count(data) if data else None
 
 
 def _decoded_size(value: Any) -> int:

@@ -11,10 +11,13 @@ from typing import Any, NamedTuple
 import datasets
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from .. import internals
+from ..features.base import LISTS
 from ..features.media import Audio, DecodedClip, DecodedSound, Image, channels_of
-from .values import Row, array_layout, one_array, python_values
+from ..features.schemas import array_ndim, is_number
+from .values import Row, array_layout, as_dicts, in_lists, one_array, python_values
 
 ARRAY_FORMATS = ("torch", "jax", "numpy")
 
@@ -71,12 +74,39 @@ class Tensors:
 
     def column(self, chunks: pa.ChunkedArray, feature: Any) -> Any:
         """A batch's column that holds no media to decode."""
-        array = one_array(chunks)
-        block = None if array.null_count else _block(array, feature)
-        if block is not None and (self._format != "jax" or _fits_jax(block)):
-            column = self._formatter._tensorize(block)
-            return column.copy() if column is block else column  # Arrow's memory is read-only.
-        return self.values(python_values(array, feature), is_exempt=False)
+        blocks = [_block(chunk, feature) for chunk in chunks.chunks]
+        is_regular = all(b is not None and b.shape[1:] == blocks[0].shape[1:] for b in blocks)
+        if is_regular and (self._format != "jax" or all(map(_fits_jax, blocks))):
+            dtype = np.asarray(self._formatter._tensorize(blocks[0][:0])).dtype
+            return self._wrapped(np.concatenate(blocks, dtype=dtype, casting="unsafe"))
+        if self._format == "torch":
+            return self._formatter._consolidate(self.items(one_array(chunks), feature))
+        return self.values(python_values(one_array(chunks), feature), is_exempt=False)
+
+    def items(self, array: pa.Array, feature: Any) -> list[Any]:
+        """`value` of each value of a column without media. torch makes many tensors at once."""
+        if array.type == pa.string() and not isinstance(feature, datasets.Json):
+            return array.to_pylist()  # type: ignore[no-any-return]
+        if self._format == "torch" and len(array) > array.null_count == 0:
+            import torch
+
+            if _holds_numbers(array):
+                return list(torch.unbind_copy(self._formatter._tensorize(array.to_pylist())))
+            if isinstance(feature, dict):
+                columns = [self.items(array.field(key), feature[key]) for key in feature]
+                return as_dicts(list(feature), columns, len(array))
+            if isinstance(feature, LISTS) and not array_ndim(feature):
+                items, lengths = array.flatten(), pc.list_value_length(array).to_pylist()
+                if _holds_numbers(items) and len(items):
+                    numbers = self._formatter._tensorize(items.to_pylist())
+                    return [
+                        t if len(t) else [] for t in torch.split_with_sizes_copy(numbers, lengths)
+                    ]
+                lists = in_lists(self.items(items, feature.feature), array)
+                is_text = items.type == pa.string()
+                return lists if is_text else list(map(self._formatter._consolidate, lists))
+        # The other formats copy an array as they convert it.
+        return list(map(self.value, python_values(array, feature, self._format != "numpy")))
 
     def values(self, values: Any, is_exempt: bool) -> Any:
         if self._widens and not is_exempt and isinstance(values, list):
@@ -133,11 +163,14 @@ def on_own_device(format_type: str | None, options: dict[str, Any]) -> dict[str,
     return options | {"device": str(jax.local_devices()[0])}
 
 
+def _holds_numbers(array: pa.Array) -> bool:
+    return is_number(array.type) and not array.null_count
+
+
 def _block(array: pa.Array, feature: Any) -> Any:
     """A column of numbers, or of arrays of one shape, as one array."""
-    if isinstance(feature, datasets.Value | datasets.ClassLabel):
-        is_number = pa.types.is_integer(array.type) or pa.types.is_floating(array.type)
-        return array.to_numpy() if is_number else None
+    if _holds_numbers(array):
+        return array.to_numpy(zero_copy_only=False)
     layout = array_layout(getattr(array, "storage", array), feature)
     if layout is None or not layout[0].size or (layout[1] != layout[1][0]).any():
         return None

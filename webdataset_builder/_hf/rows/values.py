@@ -32,7 +32,7 @@ MEDIA_IN_CONTEXT = pa.struct([*MEDIA_STORAGE, ("context", CONTEXT)])
 def python_values(array: pa.Array, feature: Any, in_place: bool = False) -> list[Any]:
     """JSON is parsed, an array is one ndarray, and media stay encoded.
 
-    With `in_place`, a column of media may give Arrow's buffers instead of copies as `bytes`.
+    With `in_place`, arrays and the "bytes" of media may be Arrow's own memory, which is read-only.
     """
     if array.null_count == len(array):
         return [None] * len(array)
@@ -45,14 +45,13 @@ def python_values(array: pa.Array, feature: Any, in_place: bool = False) -> list
         numbers, shapes = layout
         bounds = pairwise(np.append(0, shapes.prod(axis=1).cumsum()).tolist())
         ranges = zip(bounds, shapes.tolist(), strict=True)
-        return [numbers[start:stop].reshape(shape).copy() for (start, stop), shape in ranges]
+        views = [numbers[start:stop].reshape(shape) for (start, stop), shape in ranges]
+        return views if in_place else [view.copy() for view in views]
     if isinstance(feature, dict):
         columns = [python_values(array.field(key), feature[key]) for key in feature]
         return as_dicts(list(feature), columns, len(array))
     if isinstance(feature, LISTS):
-        items = python_values(array.flatten(), feature.feature)
-        stops = pc.list_value_length(array).to_numpy().cumsum().tolist()
-        return [items[start:stop] for start, stop in pairwise([0, *stops])]
+        return in_lists(python_values(array.flatten(), feature.feature), array)
     if isinstance(feature, datasets.Json):
         return _parsed(array.to_pylist(), feature)
     if array.type not in (MEDIA_STORAGE, MEDIA_IN_CONTEXT):
@@ -64,6 +63,10 @@ def python_values(array: pa.Array, feature: Any, in_place: bool = False) -> list
         return values
     contexts = map(Context, *(field.to_pylist() for field in array.field("context").flatten()))
     return [Encoded.of(v, c) if c.pass_name else v for v, c in zip(values, contexts, strict=True)]
+
+
+def in_lists(items: list[Any], like: pa.ListArray) -> list[list[Any]]:
+    return [items[start:stop] for start, stop in pairwise([0, *_lengths(like).cumsum().tolist()])]
 
 
 def _parsed(texts: list[str], feature: Any) -> list[Any]:
@@ -156,7 +159,7 @@ def as_dicts(keys: list[str], columns: list[list[Any]], count: int) -> list[dict
 
 
 def needs_decoding(feature: Any) -> bool:
-    is_media = hasattr(feature, "decode_example") and not isinstance(feature, datasets.Json | dict)
+    is_media = hasattr(feature, "decode_example") and not isinstance(feature, (datasets.Json, dict))
     return is_media and getattr(feature, "decode", True)
 
 
@@ -171,12 +174,14 @@ def map_media(
 
     A place is a value's number in each of the lists around it.
     """
+    if needs_decoding(feature):
+        return None if value is None else change(value, feature, place)
     if isinstance(feature, dict) and isinstance(value, dict):
         return {k: map_media(item, feature.get(k), change, place) for k, item in value.items()}
     is_list = isinstance(value, list) or (isinstance(value, np.ndarray) and value.dtype == object)
     if isinstance(feature, LISTS) and is_list:
         return [map_media(v, feature.feature, change, (*place, n)) for n, v in enumerate(value)]
-    return change(value, feature, place) if value is not None and needs_decoding(feature) else value
+    return value
 
 
 def json_as_text(value: Any, feature: Any) -> Any:
