@@ -13,7 +13,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from ._errors import NotShardsError, public_url
-from ._files.patterns import files_in, find_files, folder_of
+from ._files.patterns import files_in, find_files, folder_of, with_slashes
 from ._index.shard import Shard
 from ._options import Options
 from ._plan.draft import Draft
@@ -94,7 +94,7 @@ def warn_of_strays(files: Iterable[str], splits: Mapping[str, Sequence[str]]) ->
 def _home(pattern: str) -> Home | None:
     folder = folder_of(pattern)
     if folder and path_of(folder):
-        folder = os.path.realpath(folder)  # As `datasets` spells it.
+        folder = with_slashes(os.path.realpath(folder))  # As `datasets` spells it.
         return Home(folder, {"path": folder})
     if match := _HUB_ID.fullmatch(pattern):
         protocol, name, owner, revision = match.groups()

@@ -24,6 +24,7 @@ UNCLOSED, CUT = TEXT[: 9 * 1024], TEXT[:8000]
 UNSORTED = gzip.compress(tar_bytes(sorted(text_members(3), key=lambda member: member[0][-3:])))
 FOLDERS = tar_bytes({f"{key}/{name}": b"1" for key in "ab" for name in ("a.cls", "b.txt")})
 DOTTED = tar_bytes({f"2301.0000{n}.{field}": b"1" for n in range(3) for field in ("cls", "txt")})
+PARALLEL = tar_bytes({f"{f}/{n}.{f}": b"1" for f in ("cls", "txt") for n in range(3)})
 MANY_FIELDS = tar_bytes({f"a.frame_{n}.jpg": JPEG for n in range(4100)}, tarfile.USTAR_FORMAT)
 BAD_JSON = tar_bytes({"a.json": b"1", "b.json": b"{"})
 BAD_GZIP = tar_bytes({"a.txt.gz": gzip.compress(b"x"), "b.txt.gz": b"\x1f\x8b!"})
@@ -40,6 +41,7 @@ LOADS = {
     "unclosed": (UNCLOSED, {}, {SKIP: 2, "convert --unclosed": 3}),
     "unsorted": (UNSORTED, {}, {"convert": 3}),
     "folders": (FOLDERS, {}, {"key_rule='directory'": 2}),
+    "parallel folders": (PARALLEL, {}, {"key_rule='stem'": 3}),
     "dotted keys": (DOTTED, {}, {"key_rule='last_dot'": 3}),
     "many fields": (MANY_FIELDS, {}, {"key_rule='last_dot'": 4100, GATHER: 1}),
     "bad json": (BAD_JSON, {}, {BYTES % "json": 2, SKIP: 1}),
@@ -101,10 +103,11 @@ def test_the_remedies_of_a_load(run, case):
 def test_the_remedies_for_a_stale_index(run):
     run("index", write_tar(Path("a.tar"), text_members(2)))
     write_tar(Path("a.tar"), text_members(3, 10))
-    option, command = remedies_for("a.tar", {})
+    options = {"index_files": "a.idx"}  # One that is only found would give way to a scan.
+    option, command = remedies_for("a.tar", options)
     assert count_rows("a.tar", as_option(option)) == 3
     assert run(command, "a.tar").status == 0
-    assert count_rows("a.tar", {}) == 3
+    assert count_rows("a.tar", options) == 3
 
 
 @pytest.mark.parametrize(
@@ -119,7 +122,8 @@ def test_the_remedies_for_a_stale_index(run):
         ("inspect", DOTTED, ["--key-rule last_dot"]),
         ("convert -o out", BAD_JSON, ["--decoder json=bytes", "--on-error skip"]),
         ("convert -o out", CUT, ["--on-error skip"]),
-        ("convert -o out --shuffle", FOLDERS, ["--key-rule directory"]),
+        ("convert -o out", FOLDERS, ["--key-rule directory"]),
+        ("convert -o out", PARALLEL, ["--key-rule stem"]),
     ],
     ids=lambda value: "" if isinstance(value, bytes) else str(value),
 )

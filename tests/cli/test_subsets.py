@@ -93,3 +93,5 @@ def test_convert_filters_parquet_files_and_loose_files(run, tmp_path):
         out = tmp_path / f"{name}-out"
         assert run("convert", tmp_path / name, "--filter", "json.score > 0", "-o", out).status == 0
         assert keys(ours(str(out / "*.tar"), streaming=True)) == ["a"]
+        typo = run("convert", tmp_path / name, "--filter", "jsn.score > 0", "-o", tmp_path / "new")
+        assert "'jsn.score', which does not exist" in typo.err

@@ -211,6 +211,26 @@ def test_key_rules(route):
         route.load(folders)
 
 
+def test_parallel_folders_pair_up_by_stem(route):
+    members = [(f"train/{f}s/{n}.{f}", b"%d" % n) for n in range(2) for f in ("cls", "txt")]
+    assert route.rows(members, key_rule="stem") == [
+        {"clss.cls": n, "txts.txt": str(n), "__key__": f"train/{n}"} for n in range(2)
+    ]
+    with pytest.raises(WebDatasetError, match="key_rule='stem'"):
+        route.load(members)
+    classes = [(f"{name}/1.txt", b"x") for name in ("cat", "dog")] + [("dog/1.cls", b"1")]
+    assert keys(route.rows(classes)) == ["cat/1", "dog/1"]
+
+
+def test_parallel_folders_are_noticed_when_one_fills_the_first_samples(tmp_path, streaming):
+    members = [(f"{f}s/{n}.{f}", b"1") for f in ("cls", "txt") for n in range(1500)]
+    shard = write_tar(tmp_path / "a.tar", members, tarfile.USTAR_FORMAT)
+    with pytest.raises(WebDatasetError, match="key_rule='stem'"):
+        ours(shard, streaming=streaming)
+    rows = ours(shard, streaming=streaming, key_rule="stem")
+    assert [(row["clss.cls"], row["txts.txt"]) for row in rows] == [(1, "1")] * 1500
+
+
 def test_single_members_of_one_kind_are_a_dataset(route):
     members = {"README.md": b"hi", "a.png": image_bytes(), "b.jpg": image_bytes(format="JPEG")}
     assert keys(route.rows(members)) == ["README", "a", "b"]

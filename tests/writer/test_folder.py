@@ -5,6 +5,7 @@ import os
 import resource
 import subprocess
 import sys
+from functools import partial
 
 import datasets
 import numpy as np
@@ -161,6 +162,36 @@ def test_every_file_is_synced_before_the_folder_has_its_name(tmp_path, monkeypat
     write(numbered(1), out)
     due = {path.stat().st_ino: False for path in (out, *out.iterdir())}
     assert was_named == due | {tmp_path.stat().st_ino: True}
+
+
+def test_an_endless_stream_is_refused_until_it_is_cut(tmp_path):
+    shard = write_tar(tmp_path / "in.tar", text_members(3))
+    once, again = ours(shard, streaming=True), ours(shard, streaming=True, repeat=True)
+    mixed = partial(datasets.interleave_datasets, [once, again])
+    for stream in (again.map(dict), once.repeat(None), mixed(stopping_strategy="all_exhausted")):
+        with pytest.raises(ValueError, match=r"endless.*take"):
+            write(stream, tmp_path / "out")
+    write({"cut": again.take(3), "mixed": mixed().remove_columns("__key__")}, tmp_path / "out")
+    assert len(load(tmp_path / "out", split="cut")) == 3
+
+
+def test_class_names_are_kept_under_a_pattern_and_a_new_name(tmp_path, streaming):
+    label = datasets.ClassLabel(names=["no", "yes"])
+    rows = datasets.Dataset.from_dict({"cls": [1, 0]}, datasets.Features(cls=label))
+    write(rows, tmp_path / "out")
+    pattern, options = f"{tmp_path}/out/*.tar", {"streaming": streaming, "columns": {"y": "cls"}}
+    assert ours(pattern, streaming=streaming).features["cls"] == label
+    assert ours(pattern, **options).features["y"] == label
+    assert load(tmp_path / "out", **options).features["y"] == label
+
+
+def test_a_card_does_not_narrow_values_that_it_has_not_seen(tmp_path, streaming):
+    features = datasets.Features(json=datasets.Value("float32"))
+    write(datasets.Dataset.from_dict({"json": [0.5]}, features), out := tmp_path / "out")
+    assert load(out, streaming=streaming).features["json"] == features["json"]
+    write_tar(out / "train-000001.tar", {"added.json": b"0.1"})
+    for rows in load(out, streaming=streaming), ours(f"{out}/*.tar", streaming=streaming):
+        assert [row["json"] for row in rows] == [0.5, 0.1]
 
 
 def test_an_empty_folder_is_filled(tmp_path):

@@ -11,7 +11,7 @@ import soundfile
 from tests.servers import serve
 from tests.support import image_bytes, ours, sound_bytes, write_tar
 from tests.writer.folders import load, members_in
-from webdataset_builder import write
+from webdataset_builder import Audio, Image, SampleError, write
 from webdataset_builder._media.files import SIGNATURES, suffix_of
 
 JPEGS = [image_bytes(seed, format="JPEG") for seed in range(3)]
@@ -130,6 +130,75 @@ def test_sound_arrays_keep_every_sample(tmp_path, dtype):
     [(name, data)] = members_in(tmp_path / "out")
     samples, rate = soundfile.read(io.BytesIO(data), dtype=dtype)
     assert (name, rate, samples.T.tolist()) == ("000000000.voice.wav", 8000, array.tolist())
+
+
+def heard(data):
+    samples, rate = soundfile.read(io.BytesIO(data), dtype="float32", always_2d=True)
+    return samples.T, rate
+
+
+def test_sound_may_have_its_channels_last_where_that_is_plain(tmp_path):
+    array = np.random.default_rng(0).uniform(-1, 1, (800, 2)).astype("float32")
+    write([{"wav": {"array": array, "sampling_rate": 8000}}], tmp_path / "out")
+    assert np.array_equal(heard(members_in(tmp_path / "out")[0][1])[0], array.T)
+    with pytest.raises(SampleError, match="channels from frames"):
+        write([{"wav": {"array": array[:3], "sampling_rate": 8000}}], tmp_path / "unclear")
+
+
+@pytest.fixture(params=[False, True], ids=["soundfile", "torchcodec"])
+def decoder(request, monkeypatch):
+    monkeypatch.setattr(datasets.config, "TORCHCODEC_AVAILABLE", request.param)
+
+
+AFTERWARDS = {
+    "nothing": lambda ds: ds,
+    "map": lambda ds: ds.map(lambda row: {}),
+    "filter": lambda ds: ds.filter(lambda row: True),
+    "rows": lambda ds: (row for row in ds),
+}
+
+
+@pytest.mark.parametrize("step", AFTERWARDS)
+def test_what_a_cast_shows_is_written(tmp_path, streaming, decoder, step):
+    dataset = ours(write_tar(tmp_path / "in.tar", MEMBERS), streaming=streaming)
+    dataset = dataset.cast_column("jpg", Image(size=6)).cast_column("flac", Audio(8000))
+    write(AFTERWARDS[step](dataset), tmp_path / "out")
+    images, sounds = (
+        [data for name, data in members_in(tmp_path / "out") if part in name]
+        for part in ("jpg", "flac")
+    )
+    for row, image, (samples, rate) in zip(dataset, images, map(heard, sounds), strict=True):
+        assert np.array_equal(PIL.Image.open(io.BytesIO(image)), row["jpg"])
+        assert (rate, samples.shape) == (8000, (1, 800))
+        assert np.allclose(samples[0], row["flac"]["array"], atol=1e-3)
+
+
+def test_a_cast_that_changes_nothing_keeps_the_files(tmp_path, streaming, decoder):
+    dataset = ours(write_tar(tmp_path / "in.tar", MEMBERS), streaming=streaming)
+    write(
+        dataset.cast_column("jpg", Image("RGB")).cast_column("flac", Audio(16_000)),
+        tmp_path / "out",
+    )
+    assert members_in(tmp_path / "out") == MEMBERS
+
+
+@pytest.mark.parametrize("keeps_features", [False, True])
+def test_sound_that_was_edited_in_place_is_written_as_edited(tmp_path, decoder, keeps_features):
+    def silenced(row):
+        if row["__key__"] == "1":
+            row["flac"]["array"][:] = 0
+        return row
+
+    stream = ours(write_tar(tmp_path / "in.tar", MEMBERS), streaming=True)
+    write(
+        stream.map(silenced, features=stream.features if keeps_features else None), tmp_path / "out"
+    )
+    sounds = [data for name, data in members_in(tmp_path / "out") if "flac" in name]
+    assert (sounds[0], heard(sounds[1])[0].any(), sounds[2]) == (
+        sound_bytes(0),
+        False,
+        sound_bytes(2),
+    )
 
 
 def test_formats_are_known_by_their_content():

@@ -14,11 +14,12 @@ from typing import Any
 
 import pyarrow as pa
 
-from .._corpus import Corpus, Home, home_of, warn_of_strays
+from .._columns.types import Schema
+from .._corpus import Corpus, home_of
 from .._errors import NotShardsError, WebDatasetError, public_url
 from .._files.patterns import files_in, find_files
 from .._hf import exports
-from .._hf.card import card_features, card_text
+from .._hf.card import card_features, card_text, has_seen
 from .._hf.write import Gathered, gather_rows, write_folder
 from .._options import Options
 from .._reader.reader import Reader
@@ -84,14 +85,21 @@ class _Converter:
         patterns, home = self._arguments.shards, home_of(self._arguments.shards)
         files = files_in(home.folder, self._access) if home else find_files(patterns, self._access)
         data = [file for file in files if not (is_description(file) or may_describe(file))]
-        is_parquet = 2 * sum(file.endswith(".parquet") for file in data) >= len(data) > 0
-        if (home or is_parquet) and self._arguments.to != "tar":
+        tables = [file for file in data if file.endswith(".parquet")]
+        are_most = 2 * len(tables) >= len(data) > 0
+        if not (home or are_most):
+            raise refusal
+        if self._arguments.to != "tar":
             raise ValueError(f"--to parquet needs shards. {CONVERT_FIRST}")
-        if is_parquet:
-            return self._from_parquet(home, data)
-        if home:
-            return self._from_folder(home.folder, files)
-        raise refusal
+        if not home:
+            return self._from_parquet(posixpath.dirname(tables[0]), {"data_files": tables}, data)
+        if are_most and home.address:
+            return self._from_parquet(home.folder, home.address, data)
+        # The media that a table names by their paths may well outnumber the tables.
+        if are_most or (tables and exports.has_media(tables[0], self._access)):
+            splits = loose_splits(home.folder, tables)
+            return self._from_parquet(home.folder, {"data_files": splits}, data)
+        return self._from_folder(home.folder, files)
 
     def _from_shards(self, corpus: Corpus) -> Counts:
         check_split_names(corpus.splits)
@@ -106,24 +114,28 @@ class _Converter:
         if self._arguments.to == "parquet":
             return self._to_parquet(exports.ParquetExport.of(files, options, self._access, card))
         if not _makes_members(reader := settled_reader(corpus)):
-            return self._copy(reader, options, corpus.splits, Repacker.of_shards, card)
+            is_exact = has_seen(card, corpus.shards, options)
+            described = partial(card_features, known=card.features, is_exact=is_exact)
+            return self._copy(reader, options, corpus.splits, Repacker.of_shards, described)
         if self._arguments.unclosed:
             raise ValueError(f"--unclosed copies members, and makes no new ones. {CONVERT_FIRST}")
         self.skipped = None
         streams = exports.read_shards(files, options, self._access, card)
         return self._write(partial(gather_rows, streams))
 
-    def _from_parquet(self, home: Home | None, data: list[str]) -> Counts:
+    def _from_parquet(self, folder: str, address: Mapping[str, Any], data: list[str]) -> Counts:
         self._allow_only({"columns", "filters"}, "Parquet files")
-        tables = [file for file in data if file.endswith(".parquet")]
-        address: Mapping[str, Any] = {"path": "parquet", "data_files": tables}
-        address = (home and home.address) or address
-        splits, files = exports.read_parquet(address, Options(**self._given), self._access)
-        if is_local(tables[0]):  # The Hub's files are listed under other URLs than they load by.
-            warn_of_strays(data, files)
-        folder = home.folder if home else posixpath.dirname(tables[0])
-        read_file = partial(_read_within, folder, Storage(self._access))
-        return self._write(partial(gather_rows, splits, read_file=read_file))
+        address, storage = {"path": "parquet", **address}, Storage(self._access)
+        splits, used = exports.read_parquet(address, Options(**self._given), self._access)
+
+        def read_file(path: str) -> bytes:
+            used.add(url := _within(folder, path))
+            return storage.source(url).read(0, None).tobytes()
+
+        counts = self._write(partial(gather_rows, splits, read_file=read_file))
+        if is_local(folder):  # The Hub's files are listed under other URLs than they load by.
+            _warn_of_unused(folder, (file for file in data if file not in used))
+        return counts
 
     def _from_folder(self, folder: str, files: list[str]) -> Counts:
         load = Load.of(Options(**self._given), self._access)
@@ -135,7 +147,8 @@ class _Converter:
         media = MediaFolder(folder, files, splits, load.storage)
         if self._arguments.key_rule or not media.has_more_than_files:
             _warn_of_unused(folder, filter(is_description, files))
-            return self._copy(load.reader, load.options, urls, lambda r, u: r.of_files(folder, u))
+            of_files = partial(Repacker.of_files, folder=folder, load=load)
+            return self._copy(load.reader, load.options, urls, of_files)
         self._allow_only({"on_error"}, "a folder with classes or metadata, without --key-rule")
         if not media.used:
             names = [os.fsencode(name) for of_split in urls.values() for name in of_split]
@@ -155,7 +168,7 @@ class _Converter:
         options: Options,
         inputs: Mapping[str, Any],
         repacked: Callable[[Repacker, Any], Split],
-        card: Any = None,
+        described: Callable[[Schema], Any] = card_features,
     ) -> Counts:
         """Copies the members of each split's input."""
         if options.key_rule == "stem":  # The copies have names that the default rule pairs.
@@ -168,7 +181,7 @@ class _Converter:
             splits = {split: repacked(repacker, each) for split, each in inputs.items()}
             repacker.finish()
             self.skipped = repacker.skipped
-            features = card_features(repacker.schema, card) if are_fields else None
+            features = described(repacker.schema) if are_fields else None
             return Gathered(splits, features, options)
 
         return self._write(gather)
@@ -197,13 +210,12 @@ def _makes_members(reader: Reader) -> bool:
     return bool(reader.plan.joins or any(feed.lifts or feed.pattern for feed in feeds))
 
 
-def _read_within(folder: str, storage: Storage, path: str) -> bytes:
+def _within(folder: str, path: str) -> str:
     """A stranger's table may name any file or address, and the shards may then be published."""
-    url = path if "://" in path or os.path.isabs(path) else f"{folder}/{path}"
+    url = path.removeprefix("file://")
+    url = url if "://" in url or os.path.isabs(url) else f"{folder}/{url}"
     if is_local(folder) and is_local(url):
-        is_within = (
-            Path(url.removeprefix("file://")).resolve().is_relative_to(Path(folder).resolve())
-        )
+        is_within = Path(url).resolve().is_relative_to(Path(folder).resolve())
     else:
         is_within = url.startswith(f"{folder}/") and not re.search(r"(?i)(\.|%2e){2}|::", url)
     if not is_within:
@@ -211,7 +223,7 @@ def _read_within(folder: str, storage: Storage, path: str) -> bytes:
             f"a table names the file {public_url(path)!r}, which is outside its folder",
             "If you trust the table, load it with `datasets` and pass it to `write`",
         )
-    return storage.source(url).read(0, None).tobytes()
+    return url
 
 
 def _warn_of_unused(folder: str, files: Iterable[str]) -> None:

@@ -4,8 +4,9 @@ Members keep their bytes, and a link becomes the file that it names. They keep t
 except under `key_rule="stem"`, where they get names that every reader pairs.
 """
 
+import copy
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from itertools import chain
@@ -29,6 +30,7 @@ from .._storage.storage import Storage, is_local
 from .._storage.tar_stream import TarStream
 from .._storage.volumes import volumes_of
 from .._survey.grouping import GroupingCheck
+from .._survey.load import Load
 from .._tar.keys import with_folders_moved
 from .._tar.members import BLOCK
 from .._tar.packing import Contents, header
@@ -68,9 +70,14 @@ class Repacker:
         samples, size = sum(split.samples for split in splits), sum(split.size for split in splits)
         return Split(samples, size, chain.from_iterable(contents))
 
-    def of_files(self, folder: str, urls: Mapping[str, str]) -> Split:
+    def of_files(self, urls: Mapping[str, str], folder: str, load: Load) -> Split:
         """Loose files, by the names that they get as members."""
-        return self._of_copy(folder, lambda: _as_tar(urls, self._reader.storage), None, True)
+        with local_copy(folder, lambda: _as_tar(urls, load.storage), self._scratch) as tar:
+            if load.options.filters:  # This refuses the names that no sample has.
+                load = copy.copy(load)
+                load.reader = replace(load.reader, storage=_OneFile(load.storage, tar))
+                load.survey({"": [Shard(folder)]})
+            return self._spilled(tar, self._chosen(tar, None, judges_keys=True))
 
     def finish(self) -> None:
         require_columns(self._reader, self._fields)
@@ -84,21 +91,14 @@ class Repacker:
             file = LocalFile(url, use_mmap=True)
             runs = self._chosen(file, None, judges_keys)
             return _split(runs, (Contents(run, file.read(0, None)) for run in runs))
-        with closing(TarStream(source, source.open(), 0, self._reader.plan.naming.key_rule)) as tar:
-            return self._of_copy(url, lambda: iter(tar.read, b""), tar, judges_keys)
+        stream = TarStream(source, source.open(), 0, self._reader.plan.naming.key_rule)
+        with closing(stream), local_copy(url, lambda: iter(stream.read, b""), self._scratch) as tar:
+            return self._spilled(tar, self._chosen(tar, stream, judges_keys))
 
-    def _of_copy(
-        self,
-        url: str,
-        pieces: Callable[[], Iterable[bytes]],
-        stream: TarStream | None,
-        judges_keys: bool,
-    ) -> Split:
-        """The samples wait in a spill, since a copy for each shard would keep a file open."""
-        with local_copy(url, pieces, self._scratch) as copy:
-            runs = self._chosen(copy, stream, judges_keys)
-            data = copy.read(0, None)
-            return _split(runs, spilled((Contents(run, data) for run in runs), self._scratch))
+    def _spilled(self, tar: Source, runs: list[Samples]) -> Split:
+        """Samples wait in a spill, since their copies would each keep a file open."""
+        data = tar.read(0, None)
+        return _split(runs, spilled((Contents(run, data) for run in runs), self._scratch))
 
     def _chosen(self, file: Source, stream: TarStream | None, judges_keys: bool) -> list[Samples]:
         """The selected members of the sound samples of a plain tar, which came from `stream`."""

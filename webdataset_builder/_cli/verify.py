@@ -65,7 +65,8 @@ def open_input(arguments: Namespace, needs_splits: bool = True) -> Corpus:
 def settled_reader(corpus: Corpus) -> Reader:
     """For the commands that infer no schema, but must still know what the options' names mean."""
     load = corpus.load
-    return load.survey(corpus.splits) if load.has_open_names else load.reader
+    needs_samples = load.has_open_names or load.options.missing != "null"
+    return load.survey(corpus.splits) if needs_samples else load.reader
 
 
 class Findings(Report):

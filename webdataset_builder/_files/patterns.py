@@ -3,8 +3,9 @@
 import glob
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import chain
+from pathlib import Path
 
 import bracex
 
@@ -80,8 +81,24 @@ def folder_of(pattern: str) -> str | None:
 
 def files_in(folder: str, access: Access) -> list[str]:
     """As `datasets` does, this passes over hidden files, and folders such as `__MACOSX`."""
-    files = _matches(f"{glob.escape(folder) if is_local(folder) else folder}/**", access)
+    files = sorted(_walk(folder)) if is_local(folder) else _matches(f"{folder}/**", access)
     return [url for url in files if not re.search(r"/\.|/__[^/]*/", url[len(folder) :])]
+
+
+def _walk(root: str) -> Iterator[str]:
+    """A link to a folder is followed, unless that would walk any folder a second time."""
+    walked = [Path(root).resolve()]
+    for folder, inner, names in os.walk(root, followlinks=True):
+        for name in sorted(inner):
+            if name.startswith("."):
+                inner.remove(name)
+            elif os.path.islink(link := os.path.join(folder, name)):
+                target = Path(link).resolve()
+                if any(target.is_relative_to(top) or top.is_relative_to(target) for top in walked):
+                    inner.remove(name)
+                else:
+                    walked.append(target)
+        yield from filter(os.path.isfile, (f"{with_slashes(folder)}/{name}" for name in names))
 
 
 def find_files(patterns: Iterable[str | os.PathLike[str]], access: Access) -> list[str]:
@@ -102,7 +119,7 @@ def _matches(pattern: str, access: Access) -> list[str]:
     if is_local(pattern):
         if os.path.isfile(pattern := _absolute(pattern)):
             return [pattern]
-        return sorted(filter(os.path.isfile, glob.glob(pattern, recursive=True)))
+        return sorted(map(with_slashes, filter(os.path.isfile, glob.glob(pattern, recursive=True))))
     if is_literal(pattern):
         return [pattern]
     fs, path = access.file_system(pattern)
@@ -111,4 +128,9 @@ def _matches(pattern: str, access: Access) -> list[str]:
 
 
 def _absolute(path: str) -> str:
-    return os.path.abspath(os.path.expanduser(path.removeprefix("file://")))
+    return with_slashes(os.path.abspath(os.path.expanduser(path.removeprefix("file://"))))
+
+
+def with_slashes(path: str) -> str:
+    """Below this module, a local path is a URL like any other, also on Windows."""
+    return path.replace(os.sep, "/")

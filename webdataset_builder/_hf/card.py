@@ -14,7 +14,7 @@ from .._columns.types import JSON, Schema, Type
 from .._errors import ShardError
 from .._index.shard import Shard
 from .._options import Options
-from .._storage.storage import Storage, has_neighbours
+from .._storage.storage import Storage
 from .features.base import map_leaves, recast
 from .features.schemas import features_of
 
@@ -43,20 +43,24 @@ def card_text(
     return yaml.safe_dump(card, sort_keys=False, explicit_start=True) + "---\n"
 
 
-def card_features(schema: Schema, former: datasets.DatasetInfo | None = None) -> datasets.Features:
-    """The features for a card: those of a `former` card wherever they hold the schema's values."""
+def card_features(
+    schema: Schema, known: Mapping[str, Any] | None = None, is_exact: bool = False
+) -> datasets.Features:
+    """The features for a card: the `known` ones wherever they hold the schema's values."""
 
     def decoding(feature: Any) -> Any:
         is_off = getattr(feature, "decode", None) is False
         return recast(feature, type(feature), decode=True) if is_off else feature
 
     describable = {name: _describable(type_) for name, type_ in schema.items()}
-    former = former or datasets.DatasetInfo()
-    return map_leaves(features_of(describable, former.features, is_exact(former)), decoding)
+    return map_leaves(features_of(describable, known, is_exact), decoding)
 
 
-def is_exact(card: datasets.DatasetInfo) -> bool:
-    return bool(card.builder_name == EXACT_MARK)
+def has_seen(card: datasets.DatasetInfo, shards: Sequence[Shard], options: Options) -> bool:
+    """Whether a card was made from all values of a load. A shard added later has no count."""
+    are_counted = all(shard.count is not None for shard in shards)
+    has_new_values = options.join is not None or options.decoders
+    return card.builder_name == EXACT_MARK and are_counted and not has_new_values
 
 
 def with_columns(card: datasets.DatasetInfo, selection: Selection) -> datasets.Features:
@@ -75,9 +79,7 @@ def card_beside(shards: Sequence[Shard], storage: Storage) -> datasets.DatasetIn
     """The card of the folder that `write` made these shards in. Empty for any other shards."""
     folders = {posixpath.dirname(shard.url) for shard in shards}
     names = [re.fullmatch(r"(.+)-\d{6,}\.tar", posixpath.basename(shard.url)) for shard in shards]
-    # A shard that was added later has no count, and the card has not seen its values.
-    is_counted = all(shard.count is not None for shard in shards)
-    if len(folders) == 1 and all(names) and is_counted and has_neighbours(shards[0].url):
+    if len(folders) == 1 and all(names) and any(shard.count for shard in shards):
         # Any README may lie there, and a malformed one raises any of these.
         with suppress(ShardError, yaml.YAMLError, LookupError, TypeError, ValueError):
             text = storage.uncached(f"{folders.pop()}/README.md").read(0, LARGEST_CARD).tobytes()

@@ -22,7 +22,7 @@ from . import internals
 from .card import card_beside
 from .features.media import MEDIA
 from .registry import registered
-from .rows.values import Row, map_media
+from .rows.values import Row, holds_media, map_media
 from .webdataset import WebDataset
 
 Files = Mapping[str, list[str]]
@@ -110,10 +110,15 @@ def listed_rows(
     return features, [(first_path(row), row) for _, row in stream._ex_iterable]
 
 
+def has_media(table: str, access: Access) -> bool:
+    given = {"data_files": table, "storage_options": access.storage_options}
+    return holds_media(datasets.load_dataset("parquet", streaming=True, **given)["train"].features)
+
+
 def read_parquet(
     address: Mapping[str, Any], options: Options, access: Access
-) -> tuple[dict[str, datasets.IterableDataset], Files]:
-    """An undecoded stream for each split, and its files. The key is always among its columns."""
+) -> tuple[dict[str, datasets.IterableDataset], set[str]]:
+    """An undecoded stream for each split, and all their files. `columns` never drop the key."""
     given = {**address, "storage_options": access.storage_options}
     with registered():
         builder = datasets.load_dataset_builder(**given)
@@ -132,7 +137,7 @@ def read_parquet(
             keys = {KEY}.intersection(rows.column_names or ()).difference(entries.values())
             splits[split] = rows.select_columns([*entries.values(), *keys]).rename_columns(renamed)
     streams = {str(split): rows.decode(False) for split, rows in splits.items()}
-    return streams, builder.config.data_files
+    return streams, set().union(*builder.config.data_files.values())
 
 
 def _nested(condition: tuple[str, str, Any], columns: Collection[str]) -> tuple[Any, ...]:

@@ -28,7 +28,7 @@ from .._survey.inference import Widening
 from .._survey.load import Files, Load
 from . import internals
 from .cached import require_embedding
-from .card import card_beside, is_exact, with_columns
+from .card import card_beside, has_seen, with_columns
 from .chain.inlet import ShardsIterable
 from .chain.states import saved_workers
 from .config import WebDatasetConfig, access_with
@@ -139,8 +139,10 @@ class WebDataset(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
             splits = self._load.shards(
                 self.config.data_files, partial(self._downloaded, dl_manager)
             )
+        listed = [*chain(*splits.values())]
         if not (self.card.features or self._declared):
-            self.card = card_beside([*chain(*splits.values())], self._load.storage)
+            self.card = card_beside(listed, self._load.storage)
+        self._is_card_exact = has_seen(self.card, listed, self._load.options)
         self._reader = self._load.survey(splits, partial(seeded, self.card.features))
         self._use(self._reader.plan.schema)
         return [datasets.SplitGenerator(s, {"shards": shards}) for s, shards in splits.items()]
@@ -163,9 +165,7 @@ class WebDataset(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
         schema = without_empty_objects(schema) if is_parquet else schema
         self._reader = self._reader.with_schema(schema)
         selection = self._reader.plan.selection
-        # The card has not seen the values of a join or of a decoder.
-        has_seen_all = not (self._draft.joins or self._draft.options.decoders)
-        on_card = with_columns(self.card, selection), has_seen_all and is_exact(self.card)
+        on_card = with_columns(self.card, selection), self._is_card_exact
         features = adopt(self._declared or features_of(schema, *on_card), self._origin)
         self.info.features = with_array_marks(features, selection) if self._declared else features
 

@@ -20,7 +20,7 @@ from .._writer.rows import Rows, encode_rows
 from .._writer.shards import Split, check_split_names, write_splits
 from .._writer.values import ReadFile
 from . import streaming
-from .card import EXACT_MARK, card_features, card_text
+from .card import card_features, card_text
 from .chain.inlet import ShardsIterable, nodes_below
 from .chain.steps import kind_of
 from .features.base import Tokens, leaves, map_leaves, recast, source_of
@@ -111,8 +111,7 @@ def gather_rows(
         if found and all(feature == found[0] for feature in found):
             known[field] = found[0]
     schema = {field: column.read_type for field, column in columns.items()}
-    card = datasets.DatasetInfo(features=datasets.Features(known), builder_name=EXACT_MARK)
-    return Gathered(splits, card_features(schema, card))
+    return Gathered(splits, card_features(schema, known, is_exact=True))
 
 
 def _by_split(data: Any) -> dict[str, Any]:
