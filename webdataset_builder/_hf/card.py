@@ -10,13 +10,14 @@ import datasets
 import yaml
 
 from .._columns.selection import Selection
-from .._columns.types import JSON, Schema, Type
+from .._columns.types import JSON, NULL, Media, Schema, Type
 from .._errors import ShardError
 from .._index.shard import Shard
 from .._options import Options
 from .._storage.storage import Storage
 from .features.base import map_leaves, recast
-from .features.schemas import features_of
+from .features.media import MEDIA
+from .features.schemas import declared_schema, features_of
 
 # This stands on a card whose features were made from every value, and so may be narrow ones.
 EXACT_MARK = "webdataset-builder-card-1"
@@ -52,7 +53,8 @@ def card_features(
         is_off = getattr(feature, "decode", None) is False
         return recast(feature, type(feature), decode=True) if is_off else feature
 
-    describable = {name: _describable(type_) for name, type_ in schema.items()}
+    declared = declared_schema(known or {})
+    describable = {n: _describable(type_, declared.get(n, NULL)) for n, type_ in schema.items()}
     return map_leaves(features_of(describable, known, is_exact), decoding)
 
 
@@ -92,9 +94,15 @@ def card_beside(shards: Sequence[Shard], storage: Storage) -> datasets.DatasetIn
     return datasets.DatasetInfo()
 
 
-def _describable(type_: Type) -> Type:
-    """A card cannot describe an object that has no keys, or the key that marks a feature."""
-    if isinstance(type_, dict):
-        is_plain = type_ and "_type" not in type_
-        return {key: _describable(item) for key, item in type_.items()} if is_plain else JSON
-    return [_describable(type_[0])] if isinstance(type_, list) else type_
+def _describable(type_: Type, declared: Type) -> Type:
+    """Where all values were None, the declared type stands."""
+    if type_ == NULL and not (isinstance(declared, Media) and declared.kind not in MEDIA):
+        type_ = declared
+    if isinstance(type_, list):
+        return [_describable(type_[0], declared[0] if isinstance(declared, list) else NULL)]
+    if not isinstance(type_, dict):
+        return type_
+    items = declared if isinstance(declared, dict) else {}
+    described = {key: _describable(item, items.get(key, NULL)) for key, item in type_.items()}
+    # A card cannot describe an object that has no keys, or the key that marks a feature.
+    return described if described and "_type" not in described else JSON

@@ -107,7 +107,7 @@ class Intake:
             return None
         is_naive = isinstance(value, datetime.datetime) and value.tzinfo is None
         if (is_naive and not depth) or isinstance(value, datetime.timedelta):
-            value = _as_numpy_time(value)
+            value = _as_numpy_time(value, expected)
         elif isinstance(value, datetime.date | decimal.Decimal):
             return _spelled(value, expected)
         if hasattr(value, "__array__"):
@@ -176,12 +176,17 @@ def _as_array(value: Any, expected: Array) -> Any:
     return value
 
 
-def _as_numpy_time(value: Any) -> Any:
+def _as_numpy_time(value: Any, expected: Type) -> Any:
+    """In the unit of its feature, if that does not round it."""
     if hasattr(value, "asm8"):  # The classes of pandas have nanoseconds.
-        return value.asm8
-    if isinstance(value, datetime.date):
-        return np.datetime64(value)
-    return np.timedelta64(value // datetime.timedelta(microseconds=1), "us")
+        time = value.asm8
+    elif isinstance(value, datetime.date):
+        time = np.datetime64(value)
+    else:
+        time = np.timedelta64(value // datetime.timedelta(microseconds=1), "us")
+    unit = getattr(expected.arrow, "unit", None) if isinstance(expected, Declared) else None
+    in_unit = type(time)(time, unit) if unit else time
+    return in_unit if in_unit == time else time
 
 
 def _spelled(value: Any, expected: Type) -> Spelled:

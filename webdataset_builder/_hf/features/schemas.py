@@ -154,8 +154,8 @@ def array_ndim(feature: Any) -> int:
 
 def _with_given(found: Any, type_: Type, given: Any, is_exact: bool) -> Any:
     """The feature that was `found` for a type, with each part of `given` that holds its values."""
-    if given is None or (is_exact and type_ == NULL):
-        return given or found
+    if given is None:
+        return found
     if isinstance(type_, dict) and isinstance(given, dict):
         return {k: _with_given(found[k], type_[k], given.get(k), is_exact) for k in type_}
     if isinstance(found, LISTS) and isinstance(given, LISTS):
@@ -167,8 +167,12 @@ def _with_given(found: Any, type_: Type, given: Any, is_exact: bool) -> Any:
         return given if wanted.storage_dtype == stored else found
     if any(getattr(leaf, "ndim", 0) for leaf in leaves(found)):
         return found  # Only our own feature knows that these lists are an array.
-    is_narrower = is_exact and any(test(stored) and test(wanted) for test in _FAMILIES)
-    return given if is_narrower or stored == wanted else found
+    return given if stored == wanted or (is_exact and _are_akin(stored, wanted)) else found
+
+
+def _are_akin(first: pa.DataType, second: pa.DataType) -> bool:
+    """Whether two types differ at most in their width or their unit."""
+    return first == second or any(test(first) and test(second) for test in _FAMILIES)
 
 
 def _feature(type_: Type) -> Any:
@@ -237,12 +241,12 @@ def _seed(declared: Type, found: Type, arrays_from: int | None) -> Type:
     if pa.types.is_integer(arrow) or pa.types.is_floating(arrow):
         return INT if pa.types.is_integer(arrow) else FLOAT
     known: list[Leaf] = [BOOL, STRING, BYTES]
-    return next((leaf for leaf in known if leaf.arrow == arrow), NULL)
+    return next((leaf for leaf in known if _are_akin(leaf.arrow, arrow)), NULL)
 
 
 def _parsed(declared: Type) -> Parsed | None:
     """No suffix stands for these types, so `datasets` too takes a card's word for them."""
-    tests = pa.types.is_timestamp, pa.types.is_date, pa.types.is_decimal
+    tests = pa.types.is_timestamp, pa.types.is_date, pa.types.is_duration, pa.types.is_decimal
     if isinstance(declared, Declared) and any(test(declared.arrow) for test in tests):
         return Parsed(declared.arrow)
     return None
