@@ -46,10 +46,9 @@ class Corpus(NamedTuple):
         return list({shard.url: shard for shard in chain(*self.splits.values())}.values())
 
     def shards_of(self, split: str | None) -> list[Shard]:
-        """The shards of one split, or of all splits for None."""
         names = list(self.splits)
         if split is None and len(names) > 1:
-            warnings.warn(f"Reading the splits {names} as one. Pass `split`.", stacklevel=3)
+            raise ValueError(f"The dataset has the splits {names}. Choose one with `split`.")
         if split is not None and split not in self.splits:
             raise ValueError(f"There is no split {split!r}. The splits are {names}.")
         return self.shards if split is None else self.splits[split]

@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple, get_args, get_origin
 KeyRule = Literal["first_dot", "last_dot", "directory", "stem"]
 Missing = Literal["null", "skip", "raise"]
 OnError = Literal["raise", "skip"]
-OnUnknownField = Literal["warn", "raise", "ignore"]
+OnUnknownField = Literal["keep", "warn", "raise", "ignore"]
 Remainder = Literal["pad", "drop", "keep"]
 Columns = Sequence[str] | Mapping[str, str]
 
@@ -190,8 +190,11 @@ class Options:
         shapes_cache=lambda options: options.missing != "null" and options.columns is None,
     )
     """Samples of each split that inference reads."""
-    on_unknown_field: OnUnknownField = _option("warn")
-    """What a stream does with a field or JSON key that inference did not see."""
+    on_unknown_field: OnUnknownField = _option("keep")
+    """What a stream does with a field or JSON key that inference did not see.
+
+    "keep" leaves it in its row. "warn" and "ignore" drop it.
+    """
 
     # These three shape a cache too, but enter its name by digests of what they hold.
     filters: Any = _option(None, is_shown=False)

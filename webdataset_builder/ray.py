@@ -67,6 +67,8 @@ class _Datasource(ray.data.Datasource):
     def __init__(self, reader: Reader, shards: list[Shard], task_count: int | None) -> None:
         super().__init__()
         self._projection_map: dict[str, str] | None = None
+        if reader.plan.on_unknown_field == "keep":  # Ray's blocks have one schema.
+            reader = replace(reader, plan=replace(reader.plan, on_unknown_field="raise"))
         self._reader = reader
         # Each remote size would cost a request, so there the first shard stands for all.
         first_size = reader.storage.source(shards[0].url).stat().size or TASK_BYTES

@@ -82,8 +82,8 @@ def test_one_split_is_chosen_or_all_are_read_with_a_warning(tmp_path):
     clap(tmp_path)
     corpus = open_corpus([str(tmp_path)], {}, Access())
     assert [shard.url for shard in corpus.shards_of("validation")] == [f"{tmp_path}/valid/0.tar"]
-    with pytest.warns(UserWarning, match="'train', 'validation', 'test'.*`split`"):
-        assert len(corpus.shards_of(None)) == 3
+    with pytest.raises(ValueError, match=r"'train', 'validation', 'test'.*`split`"):
+        corpus.shards_of(None)
     with pytest.raises(ValueError, match="'train', 'validation', 'test'"):
         corpus.shards_of("dev")
 

@@ -43,6 +43,12 @@ def test_blocks_have_one_schema_and_the_builders_values(tmp_path):
     assert table["png"][0].as_py() == {"bytes": image_bytes(), "path": "a.png"}
 
 
+def test_a_late_field_stops_the_read(tmp_path):
+    shard = write_tar(tmp_path / "0.tar", {"a.cls": b"1", "b.cls": b"2", "b.txt": b"late"})
+    with pytest.raises(Exception, match=r"'txt'.*infer_samples='all'"):
+        table_of(read_webdataset(shard, infer_samples=1))
+
+
 def test_a_large_shard_is_split_into_even_tasks(tmp_path):
     shard = write_tar(tmp_path / "0.tar", text_members(1200))
     dataset = read_webdataset(shard, override_num_blocks=4)

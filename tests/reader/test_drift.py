@@ -102,7 +102,8 @@ def test_late_fields_and_keys_in_a_stream_follow_on_unknown_field(stream):
     members = [("0.json", b'{"x": [{"y": 1}]}')]
     members += [(f"{n}.{field}", data) for n in range(1, 200) for field, data in late.items()]
     with pytest.warns(UserWarning, match="infer_samples='all'") as caught:
-        assert stream.column("json", members, infer_samples=1) == [{"x": [{"y": 1}]}] * 200
+        values = stream.column("json", members, infer_samples=1, on_unknown_field="warn")
+    assert values == [{"x": [{"y": 1}]}] * 200
     named = [str(warning.message).split("is not in")[0].split()[-1] for warning in caught]
     assert sorted(named) == ["'json.w'", "'json.x[].z'", "'txt'"]
     with warnings.catch_warnings(action="error", category=UserWarning):
@@ -116,7 +117,11 @@ def test_late_fields_and_keys_in_a_stream_follow_on_unknown_field(stream):
 
 def test_warnings_about_unknown_keys_are_bounded(stream):
     with pytest.warns(UserWarning, match="is not in") as caught:
-        stream.rows(json_members({f"k{n}": n} for n in range(1500)), infer_samples=1)
+        stream.rows(
+            json_members({f"k{n}": n} for n in range(1500)),
+            infer_samples=1,
+            on_unknown_field="warn",
+        )
     assert len(caught) == 1000
     assert "No more" in str(caught[-1].message)
 

@@ -1,10 +1,11 @@
 """A chunk of samples to an Arrow table. Every selected member arrives exactly, or is reported."""
 
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +19,7 @@ from .._tar.samples import check_field_count
 from .chunk import Chunk, Decoder
 from .codecs import Codec
 from .encode import MISFITS, encode, spread
+from .late import LateMedia, pack, unknown_part, with_late
 from .selection import Selection
 from .side import Match
 from .types import (
@@ -43,6 +45,9 @@ from .types import (
 
 INFER_ALL = "Pass infer_samples='all', or load without streaming, so that the features allow for it"
 
+Unknown = Literal["reported", "typed", "kept"]
+"""What the schema lacks is always reported. It can also be typed, or kept as late values."""
+
 
 @dataclass
 class Conversion:
@@ -63,9 +68,9 @@ def convert(
     selection: Selection,
     references: Callable[[Members], pa.StringArray],
     matches: Sequence[Match],
-    type_unknown: bool,
+    unknown: Unknown,
 ) -> Conversion:
-    builder = _Builder(chunk, schema, selection, references, type_unknown)
+    builder = _Builder(chunk, schema, selection, references, unknown)
     rows_by_column = builder.rows_by_column()
     for name, rows in rows_by_column.items():
         builder.add(name, rows)
@@ -90,7 +95,12 @@ def convert(
     table = pa.Table.from_arrays(
         [*arrays, names_text(chunk.samples.keys), urls], [*schema, KEY, URL]
     )
-    return Conversion(table, builder.problems, builder.unknown, builder.found)
+    late = {
+        name: spread(pa.array([pack(values[n]) for n in sorted(values)]), sorted(values), count)
+        for name, values in builder.late.items()
+        if values
+    }
+    return Conversion(with_late(table, late), builder.problems, builder.unknown, builder.found)
 
 
 def widened(schema: Schema, found: Schema) -> Schema:
@@ -113,13 +123,17 @@ class _Builder(Decoder):
         schema: Schema,
         selection: Selection,
         references: Callable[[Members], pa.StringArray],
-        type_unknown: bool,
+        unknown: Unknown,
     ) -> None:
         super().__init__(chunk, selection)
         self.columns: dict[str, pa.Array] = {}
         self.unknown: dict[str, tuple[int, SchemaError]] = {}
         self.found: Schema = {}
-        self._schema, self._references, self._type_unknown = schema, references, type_unknown
+        self.late: dict[str, dict[int, Any]] = defaultdict(dict)
+        """By column and sample."""
+        self._schema, self._references, self._unknown = schema, references, unknown
+        self._unknown_parts: dict[int, Any] = {}
+        """By row, in the column that is being made."""
         self._joined: set[str] = set()
 
     def rows_by_column(self) -> dict[str, Ints]:
@@ -136,13 +150,17 @@ class _Builder(Decoder):
         rows = rows if is_gathered else rows[self.opens_sample(rows)]
         if name not in self._schema:
             self._report_unknown("field", name, int(rows[0]))
-            if self._type_unknown and is_lifted:
+            if self._unknown == "typed" and is_lifted:
                 self._note_type(name, type_of(list(self.values(name).values())))
-            elif self._type_unknown:
+            elif self._unknown == "typed":
                 self._survey(name, rows)
+            elif self._unknown == "kept":
+                self._keep(name, self._late_field(name, rows))
             return
         make = self._gathered if is_gathered else self._lifted if is_lifted else self._column
-        self._put(name, *make(name, rows, self._schema[name]))
+        rows, array = make(name, rows, self._schema[name])
+        self.columns[name] = spread(array, self.samples.owner[rows], len(self.samples))
+        self._keep(name, self._unknown_parts)
 
     def join(self, name: str, match: Match) -> None:
         """Lays a side's values over those that the column has so far."""
@@ -158,6 +176,9 @@ class _Builder(Decoder):
             if type_ is None:
                 if array.null_count < len(array):
                     self._report_unknown("joined column", name, int(rows[0]))
+                    if self._unknown == "kept":
+                        late = zip(rows.tolist(), side.values(entry, side_rows), strict=True)
+                        self._keep(name, {row: value for row, value in late if value is not None})
                 continue
             if not _is_stored_alike(found, type_):
                 values = dict(zip(rows.tolist(), side.values(entry, side_rows), strict=True))
@@ -165,12 +186,31 @@ class _Builder(Decoder):
             valid = pc.indices_nonzero(array.is_valid()).to_numpy().astype(np.int64)
             places[self.samples.owner[rows[valid]]] = count + sum(map(len, arrays)) + valid
             arrays.append(array)
+            for sample in self.samples.owner[rows[valid]].tolist() if self.late[name] else ():
+                self.late[name].pop(sample, None)
+            self._keep(name, self._unknown_parts)
         if type_ is not None:
             own = self.columns[name] if name in self.columns else pa.nulls(count, arrow_type(type_))
             self.columns[name] = pa.concat_arrays([own, *arrays]).take(places)
 
-    def _put(self, name: str, rows: Ints, array: pa.Array) -> None:
-        self.columns[name] = spread(array, self.samples.owner[rows], len(self.samples))
+    def _keep(self, name: str, by_row: dict[int, Any]) -> None:
+        """Empties `by_row` into the column's late values."""
+        while by_row:
+            row, value = by_row.popitem()
+            self.late[name][int(self.samples.owner[row])] = value
+
+    def _late_field(self, field: str, rows: Ints) -> dict[int, Any]:
+        codecs, is_referenced = self.selection.codecs, self.selection.is_referenced(field)
+        rows, type_ = self.readable(rows, is_referenced), codecs.of(field).type
+        if isinstance(type_, Media):
+            values = [
+                LateMedia(type_.kind, v) for v in self._media(rows, is_referenced).to_pylist()
+            ]
+            return dict(zip(rows.tolist(), values, strict=True))
+        if not codecs.may_stay_bytes(field):
+            return {row: unlabelled(value) for row, value in self.decode(rows).items()}
+        stored = dict(zip(rows.tolist(), self.contents(rows).to_pylist(), strict=True))
+        return stored | Decoder(self.chunk, self.selection).decode(rows)
 
     def _column(self, name: str, rows: Ints, type_: Type) -> tuple[Ints, pa.Array]:
         """The rows that could be read, and their values."""
@@ -211,6 +251,9 @@ class _Builder(Decoder):
                 self.report(SchemaError(cause, f"Narrow the pattern, {OR_SKIP}"), row)
         rows, items = self._column(name, self.in_natural_order(rows), item)
         firsts = np.flatnonzero(self.opens_sample(rows))
+        if parts := self._unknown_parts:
+            lists = {int(of[0]): list(map(parts.get, of)) for of in np.split(rows, firsts[1:])}
+            self._unknown_parts = {row: items for row, items in lists.items() if any(items)}
         offsets = pa.array(np.append(firsts, len(rows)), pa.int32())
         return rows[firsts], pa.ListArray.from_arrays(offsets, items)
 
@@ -275,6 +318,9 @@ class _Builder(Decoder):
         if self.selection.declared is not None:
             return  # The user's `features` select keys, so none is unknown to them.
         pending = set(unknown_keys(type_, found, name))
+        if pending and self._unknown == "kept":
+            parts = {row: unknown_part(type_, value) for row, value in values.items()}
+            self._unknown_parts |= {row: part for row, part in parts.items() if part}
         for row, value in values.items():
             if not pending:
                 return

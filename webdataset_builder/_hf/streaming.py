@@ -5,7 +5,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import datasets
@@ -13,14 +13,24 @@ import numpy as np
 
 from . import cached, internals
 from .chain import shares
-from .chain.inlet import adopted, inlets_of
+from .chain.inlet import adopted, inlets_of, late_names
 from .chain.run import Run
 from .chain.shares import row_count
 from .chain.states import Progress, State
-from .chain.steps import Cast, ColumnFilter, Fold, Rename, aligned, with_casts
+from .chain.steps import Cast, ColumnFilter, Fold, Rename, WithoutLate, aligned, with_casts
 from .features.schemas import adopt, as_export, has_keywords, origin_of
 from .internals import Stock, Wrappers
+from .rows.late import collatable
 from .rows.values import holds_media
+
+
+def _storing(name: str) -> Callable[..., Any]:
+    """The parent's method of this name, which then stops before it would lose a late value."""
+
+    def store(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        return getattr(datasets.IterableDataset, name)(self._to_store(), *arguments, **keywords)
+
+    return wraps(getattr(datasets.IterableDataset, name, store))(store)
 
 
 class IterableDataset(datasets.IterableDataset):
@@ -71,8 +81,7 @@ class IterableDataset(datasets.IterableDataset):
         """Resets the state at once, since a worker may be asked for it before its first row."""
         self._state_dict = state = self._starting_state()
         state["examples_iterable"] = state["examples_iterable"] or Progress(self._start_of_worker)
-        rows: Iterator[Any] = super().__iter__()
-        return rows
+        return collatable(super().__iter__(), late_names(self._chain))
 
     def _start_of_worker(self) -> State:
         """`datasets` cuts a worker's share only at its first row, but a state must name it."""
@@ -118,6 +127,29 @@ class IterableDataset(datasets.IterableDataset):
     def _head(self, *arguments: Any, **keywords: Any) -> Any:
         """After a `map`, Arrow guesses features from these rows, and its arrays have one axis."""
         return _with_flat_arrays(super()._head(*arguments, **keywords))
+
+    # Late values
+
+    def with_format(self, *arguments: Any, **keywords: Any) -> Any:
+        """From plain rows, `datasets` would make tables and tensors of whatever keys they have."""
+        stream = super().with_format(*arguments, **keywords)
+        chain, features = stream._ex_iterable, stream.features
+        if isinstance(chain, WithoutLate):
+            if chain.is_stored:
+                return stream
+            chain = chain.ex_iterable
+        if features and stream._formatting.format_type and not chain.iter_arrow:
+            chain = WithoutLate(chain, features, is_stored=False)
+        return stream if chain is stream._ex_iterable else stream._after(chain, features)
+
+    def _to_store(self) -> Any:
+        stream = self.with_format(None)._resolve_features()
+        step = WithoutLate(stream._ex_iterable, stream.features, is_stored=True)
+        return stream._after(step, stream.features)
+
+    to_csv, to_json, to_sql = map(_storing, ("to_csv", "to_json", "to_sql"))
+    to_parquet = _storing("to_parquet")
+    _push_parquet_shards_to_hub = _storing("_push_parquet_shards_to_hub")
 
     # Steps that leave media encoded
 
@@ -193,7 +225,7 @@ class IterableDataset(datasets.IterableDataset):
 
     def _renamed(self, names: dict[str, str]) -> Any:
         features = datasets.Features({new: self.info.features[old] for old, new in names.items()})
-        return self._after(Rename(self._ex_iterable, names), features)
+        return self._after(Rename(self._ex_iterable, names, self.info.features), features)
 
     def _after(self, step: Any, features: datasets.Features | None) -> Any:
         dataset = self.cast(features)  # `cast` hands on all settings that `datasets` has.

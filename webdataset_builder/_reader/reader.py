@@ -21,7 +21,7 @@ import pyarrow as pa
 
 from .. import _sizes
 from .._columns.chunk import Decoder
-from .._columns.table import Conversion, convert, widened
+from .._columns.table import Conversion, Unknown, convert, widened
 from .._columns.types import Schema, has_drifted, open_types
 from .._errors import DamagedShardError, SampleError, ShardError, naming, public_url
 from .._index.index import Index
@@ -94,10 +94,11 @@ class Reader:
         report: Report,
         start: Position = START,
     ) -> Generator[Batch[Position], None, None]:
-        """Tables of the plan's schema."""
+        """Tables of the plan's schema, with any late values beside it."""
+        unknown: Unknown = "kept" if self.plan.on_unknown_field == "keep" else "reported"
 
         def converted(part: Part) -> tuple[Part, Conversion]:
-            conversion = self.convert(part, self.plan.schema)
+            conversion = self.convert(part, self.plan.schema, unknown)
             part.drop_bytes()
             return part, conversion
 
@@ -116,7 +117,7 @@ class Reader:
 
         def converted(part: Part) -> tuple[Part, Conversion, Schema]:
             used = open_types(schema) if selection.only_types else schema
-            return part, self.convert(part, used, type_unknown=True), used
+            return part, self.convert(part, used, "typed"), used
 
         conversions = ordered_map(converted, parts, self.threads, _is_done_at_once)
         with closing(parts), closing(conversions):
@@ -129,7 +130,7 @@ class Reader:
                 part.drop_bytes()
                 yield part, conversion, schema
 
-    def convert(self, part: Part, schema: Schema, type_unknown: bool = False) -> Conversion:
+    def convert(self, part: Part, schema: Schema, unknown: Unknown = "reported") -> Conversion:
         selection, required = self.plan.selection, self.plan.required
         urls, shards = part.urls()
         if selection.has_references:
@@ -137,9 +138,7 @@ class Reader:
         probe = Decoder(part.chunk, selection.also or selection)
         matches = part.sides.matches(probe)
         column, references = pa.array(urls).take(shards), partial(references_to, part.source)
-        conversion = convert(
-            part.chunk, column, schema, selection, references, matches, type_unknown
-        )
+        conversion = convert(part.chunk, column, schema, selection, references, matches, unknown)
         for lacks, what in required.lacking(probe, matches) if required else ():
             for sample in np.flatnonzero(lacks).tolist():
                 remedy, key = "Pass missing='null' or missing='skip'", probe.samples.key(sample)

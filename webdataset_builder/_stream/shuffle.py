@@ -162,7 +162,7 @@ def _joined(arrived: list[tuple[pa.Table, Ints]]) -> tuple[pa.Table, Ints]:
     """Empties `arrived`, so that its tables go as soon as they are copied."""
     tables, slots = zip(*arrived, strict=True)
     arrived.clear()
-    return pa.concat_tables(tables), np.concatenate(slots)
+    return pa.concat_tables(tables, promote_options="default"), np.concatenate(slots)
 
 
 def _taken(table: pa.Table, groups: Sequence[Ints]) -> Iterator[pa.Table]:

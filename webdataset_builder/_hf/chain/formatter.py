@@ -8,19 +8,22 @@ rows that are still owed for skipped ones.
 import inspect
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
+from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import chain, islice, zip_longest
 from typing import Any
 
 import pyarrow as pa
 
+from ..._columns.late import LATE
 from ..._threads import ordered_map
 from ..features.media import Image
 from ..features.schemas import columns_with_keywords, has_keywords
 from ..rows.decoding import Decoder, Skipped, encoded_rows
+from ..rows.late import LateNames, declared_table, packed_rows
 from ..rows.tensors import ARRAY_FORMATS, Tensors
 from ..rows.values import Row, without_context
-from .inlet import adopted, inlets_of, nodes_below
+from .inlet import adopted, inlets_of, late_names, merger, nodes_below
 from .states import Page, Pages, Progress, Read, State
 from .steps import Rows, cast_rows, converted_rows, kind_of
 from .tables import cast, in_sizes, resumable
@@ -82,8 +85,11 @@ class Formatter:
         """For a chain without tables, such as one that ends in a `map`."""
         features, tensors = self._features(), self._tensors()
         if features and not self.below.is_typed:
-            padded = ((key, {name: row.get(name) for name in features}) for key, row in rows)
+            names = *features, LATE
+            blank = dict.fromkeys(features)
+            padded = ((key, blank | {n: row[n] for n in names if n in row}) for key, row in rows)
             rows = cast_rows(padded, features, self._node.token_per_repo_id)
+            rows = merger(features, self._node).rows(rows)
         exempt = _exempt_columns(self._node)
         return ((key, tensors.row(row, exempt)) for key, row in rows) if tensors else rows
 
@@ -100,7 +106,7 @@ class Formatter:
 
     def tables(self, state: State) -> Pages:
         for table, after in in_sizes(self._pages(state), self._node.ex_iterable):
-            yield Page(without_context(table), after)
+            yield Page(without_context(declared_table(table)), after)
 
     @property
     def converts_columns(self) -> bool:
@@ -120,7 +126,7 @@ class Formatter:
         ahead = int(decoder.threads > 1 and any(is_worth_it))
 
         def with_media(page: Page) -> tuple[Page, Row]:
-            columns = decoder.table(page.table).items()
+            columns = decoder.table(declared_table(page.table)).items()
             return page, {n: tensors.values(c, has_keywords(features[n])) for n, c in columns}
 
         pages = in_sizes(self._pages(progress.read()), self._node.ex_iterable)
@@ -138,10 +144,19 @@ class Formatter:
         decoder = Decoder(features, self._node.token_per_repo_id, tensors)
 
         def rows_of(table: pa.Table) -> Generator[Row | Skipped, None, None]:
-            for rows in encoded_rows(table, features or dict.fromkeys(table.column_names), tensors):
+            for rows in encoded_rows(
+                table, features or dict.fromkeys(_declared_names(table)), tensors
+            ):
                 yield from decoder.kept_rows(rows) if decoder.media else rows
 
-        return rows_of
+        def whole_rows(table: pa.Table) -> Generator[Row | Skipped, None, None]:
+            late = packed_rows(declared_table(table) if tensors else table)
+            with closing(rows_of(table)) as rows:
+                for row, packed in zip_longest(rows, late):
+                    yield merge(row, packed) if packed and isinstance(row, dict) else row
+
+        merge = merger(features, self._node).row
+        return whole_rows
 
     def _pages(self, state: State) -> Pages:
         def nest(below: State, rows: int) -> State:
@@ -171,8 +186,22 @@ def mapped_rows(node: Any) -> Rows:
             return function(*inputs, *arguments[len(inputs) :], **keywords)
 
         node.function, node.formatting = on_converted, None
+    declared = node.ex_iterable.features
+    if declared and declared.keys() <= set(node.remove_columns or ()):
+        node.remove_columns = _AllColumns(node.remove_columns, late_names(node))
     is_map = kind_of(node) == "MappedExamplesIterable" and node.features
     return converted_rows(node, adopted(node.features, node)) if is_map else node
+
+
+@dataclass
+class _AllColumns:
+    """A `map` that removes every column that it knows of means the late ones too."""
+
+    named: list[str]
+    late: list[LateNames]
+
+    def __iter__(self) -> Iterator[str]:
+        return chain(self.named, *self.late)
 
 
 def _stock_converts_wrongly(node: Any) -> bool:
@@ -184,6 +213,10 @@ def _stock_converts_wrongly(node: Any) -> bool:
 def _exempt_columns(node: Any) -> set[str]:
     """Those that have keywords anywhere in a chain, since a `map` forgets their features."""
     return set(columns_with_keywords(node.features)).union(*map(_exempt_columns, nodes_below(node)))
+
+
+def _declared_names(table: pa.Table) -> list[str]:
+    return [name for name in table.column_names if not name.startswith(LATE)]
 
 
 def _owing(reached: Callable[[], Any], owed: int) -> State:

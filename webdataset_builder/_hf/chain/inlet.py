@@ -12,11 +12,13 @@ import datasets
 import numpy as np
 import pyarrow as pa
 
+from ..._columns.late import LATE, late_columns, with_late
 from ..._stream.checkpoint import Checkpoint
 from ..._stream.stream import Stream
 from .. import internals
 from ..features.base import Origin
 from ..features.schemas import adopt, conformed
+from ..rows.late import LateNames, Merger, declared_table, packed_rows
 from ..rows.values import (
     Row,
     as_dicts,
@@ -41,7 +43,7 @@ class ShardsIterable(internals.Node):
     ) -> None:
         super().__init__()
         self.stream, self.origin, self.has_tables = stream, origin, has_tables
-        self._features = features
+        self._features, self.late_names = features, LateNames()
         self._takes_epoch = False
         self.epoch = 0
         """From `set_epoch`. `stream.epoch` stays 0 where `take` or `skip` pins the order."""
@@ -63,14 +65,17 @@ class ShardsIterable(internals.Node):
         progress = self._progress()
         for page in self.pages(progress.read()):
             progress.follow(page)
-            yield 0, without_context(page.table)
+            yield 0, without_context(declared_table(page.table))
 
     def __iter__(self) -> Iterator[tuple[int, Row]]:
         progress, features = self._progress(), self._features
         for table, after in self.pages(progress.read()):
             columns = [python_values(one_array(table[name]), features[name]) for name in features]
+            late = packed_rows(table if self.has_tables else declared_table(table))
             for number, row in enumerate(as_dicts(list(features), columns, len(table)), 1):
                 progress.now = partial(after, number)
+                if late:  # They stay packed until the row is cast, which would drop them.
+                    row[LATE] = late[number - 1]
                 # The encoder of `datasets` passes over some of the JSON inside lists.
                 yield 0, row if self.has_tables else json_as_text(row, features)
 
@@ -86,6 +91,7 @@ class ShardsIterable(internals.Node):
                 table = with_context(
                     table, batch.table, self.skips, self.stream.refills, f"{options.seed} {epoch}"
                 )
+                table = with_late(table, late_columns(batch.table))
                 yield Page(table, partial(self._state_after, batch.after))
 
     def _state_after(self, after: Callable[[int], Checkpoint], rows: int) -> State:
@@ -126,7 +132,7 @@ class ShardsIterable(internals.Node):
 
     def _over(self, stream: Stream) -> "ShardsIterable":
         inlet = ShardsIterable(stream, self._features, self.origin, self.has_tables)
-        inlet.epoch = self.epoch
+        inlet.epoch, inlet.late_names = self.epoch, self.late_names
         return inlet
 
 
@@ -152,6 +158,15 @@ def adopted(features: datasets.Features, chain: Any) -> datasets.Features:
     origin = next((inlet.origin for inlet in inlets_of(chain)), Origin())
     all_skip = all(isinstance(node, ShardsIterable) and node.skips for node in _innermost(chain))
     return adopt(features, origin if all_skip else replace(origin, on_error="raise"))
+
+
+def merger(features: Any, chain: Any) -> Merger:
+    names = next((inlet.late_names for inlet in inlets_of(chain)), LateNames())
+    return Merger(features, partial(adopted, chain=chain), names)
+
+
+def late_names(chain: Any) -> list[LateNames]:
+    return [inlet.late_names for inlet in inlets_of(chain)]
 
 
 def _innermost(chain: Any) -> Iterator[Any]:

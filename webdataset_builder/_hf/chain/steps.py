@@ -5,7 +5,7 @@ later shuffle buffer with pixels.
 """
 
 import copy
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cached_property
 from typing import Any, Self
 
@@ -13,12 +13,14 @@ import datasets
 import numpy as np
 import pyarrow as pa
 
+from ..._columns.late import LATE, late_columns, merged, unpack, with_late
 from ..._tar.buffers import Ints
 from .. import internals
 from ..features.base import LISTS, JsonText, Tokens, leaves, map_leaves, recast
 from ..features.media import OurMedia
 from ..features.schemas import array_ndim
 from ..rows.decoding import Decoder, Skipped
+from ..rows.late import declared_rows, declared_table
 from ..rows.values import (
     Row,
     differs_by_context,
@@ -27,7 +29,7 @@ from ..rows.values import (
     python_values,
     without_context,
 )
-from .inlet import adopted, inlets_of
+from .inlet import adopted, inlets_of, late_names, merger
 
 
 class Link(internals.Node):
@@ -76,19 +78,46 @@ class Step(Link):
 
 
 class Rename(Step):
-    """Keeps the columns in `names`, under their new names."""
+    """Keeps the columns in `names`, under their new names, and late fields that are not `old`."""
 
-    def __init__(self, ex_iterable: Any, names: dict[str, str]) -> None:
+    def __init__(self, ex_iterable: Any, names: dict[str, str], old: Collection[str]) -> None:
         super().__init__(ex_iterable)
-        self._names = names
+        self._names, self._removed = names, set(old).difference(names)
 
     def __iter__(self) -> Iterator[tuple[Any, Row]]:
         for key, row in self.ex_iterable:
-            yield key, {new: row.get(old) for old, new in self._names.items()}
+            late = {LATE: self._late(row[LATE])} if LATE in row else {}
+            yield key, {new: row.get(old) for old, new in self._names.items()} | late
 
     def apply(self, table: pa.Table) -> tuple[pa.Table, None]:
         kept = [name for name in self._names if name in table.column_names]
-        return table.select(kept).rename_columns([self._names[name] for name in kept]), None
+        renamed = table.select(kept).rename_columns([self._names[name] for name in kept])
+        return with_late(renamed, self._late(late_columns(table))), None
+
+    def _late(self, late: dict[str, Any]) -> dict[str, Any]:
+        return {self._names.get(n, n): late[n] for n in late if n not in self._removed}
+
+
+class WithoutLate(Step):
+    """Leaves late values out with a warning, or stops at the first if the stream `is_stored`."""
+
+    def __init__(self, ex_iterable: Any, features: datasets.Features, is_stored: bool) -> None:
+        super().__init__(ex_iterable)
+        self._features, self.is_stored = features, is_stored
+
+    @property
+    def is_typed(self) -> Any:
+        return self.ex_iterable.is_typed
+
+    @property
+    def features(self) -> Any:
+        return self.ex_iterable.features
+
+    def __iter__(self) -> Iterator[tuple[Any, Row]]:
+        return declared_rows(self.ex_iterable, self._features, late_names(self), self.is_stored)
+
+    def apply(self, table: pa.Table) -> tuple[pa.Table, None]:
+        return declared_table(table, self.is_stored), None
 
 
 class ColumnFilter(Step):
@@ -107,7 +136,12 @@ class ColumnFilter(Step):
 
     def apply(self, table: pa.Table) -> tuple[pa.Table, Ints]:
         given = cast_table(table, self._inputs, self._schema)
-        columns = [python_values(one_array(given[n]), f) for n, f in self._inputs.items()]
+        late, columns = late_columns(table), []
+        for name, feature in self._inputs.items():
+            columns.append(python_values(one_array(given[name]), feature))
+            if name in late:
+                parts = (data and unpack(data) for data in late[name].to_pylist())
+                columns[-1] = list(map(merged, columns[-1], parts))
         mask = np.fromiter(map(bool, map(self._function, *columns)), bool, len(table))
         return table.filter(mask), np.flatnonzero(mask)
 
@@ -120,7 +154,7 @@ class Fold(Step):
         self._features, self._schema = features, features.arrow_schema
 
     def apply(self, table: pa.Table) -> tuple[pa.Table, Ints]:
-        table = cast_table(table, self._features, self._schema)
+        table = cast_table(declared_table(table), self._features, self._schema)
         offsets = pa.array([0, len(table)], pa.int32())
         columns = [pa.ListArray.from_arrays(offsets, one_array(c)) for c in table.columns]
         return pa.table(columns, table.column_names), np.array([len(table) - 1])
@@ -203,8 +237,10 @@ class Align(Step):
             rows = self._with_json_parsed(rows)
         if not self._decodes:
             return rows
-        rows = ((key, blank | {n: row[n] for n in self._common if n in row}) for key, row in rows)
-        return cast_rows(rows, self._common, self._tokens, is_finished)
+        names = *self._common, LATE
+        rows = ((key, blank | {n: row[n] for n in names if n in row}) for key, row in rows)
+        rows = cast_rows(rows, self._common, self._tokens, is_finished)
+        return merger(self._common, self).rows(rows)
 
     def _with_json_parsed(self, rows: Iterator[tuple[Any, Row]]) -> Iterator[tuple[Any, Row]]:
         """Another builder's rows may hold JSON as text, which stock's feature tells from a str."""
@@ -249,7 +285,7 @@ Rows = Iterable[tuple[Any, Row]]
 
 
 def cast_table(table: pa.Table, features: datasets.Features, schema: pa.Schema) -> pa.Table:
-    """`schema` is that of `features`, which is slow to compute. Media keep their context."""
+    """`schema` is that of `features`, which is slow to compute. Contexts and late values stay."""
     if table.schema == schema:
         return table
     columns, present = [], set(table.column_names)
@@ -259,7 +295,8 @@ def cast_table(table: pa.Table, features: datasets.Features, schema: pa.Schema) 
             chunks = without_context(table.select([field.name])).column(0).chunks
             column = pa.chunked_array([_cast(c, features[field.name]) for c in chunks], field.type)
         columns.append(column)
-    return pa.Table.from_arrays(columns, schema.names, metadata=schema.metadata)
+    cast = pa.Table.from_arrays(columns, schema.names, metadata=schema.metadata)
+    return with_late(cast, late_columns(table))
 
 
 def _cast(array: pa.Array, feature: Any) -> pa.Array:

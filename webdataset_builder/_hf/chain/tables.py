@@ -14,7 +14,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from ..._columns.late import late_columns, with_late
 from ..._columns.take import take_each
+from ..rows.late import declared_table
 from ..rows.values import without_context
 from .states import Page, Pages, Read, State
 from .steps import cast_table
@@ -35,13 +37,14 @@ def stepped(node: Any, state: State, read: Read) -> Pages:
 
 def selected(node: Any, state: State, read: Read) -> Pages:
     for table, after in read(node.ex_iterable, state):
-        yield Page(table.select(node.column_names), after)
+        late = {n: column for n, column in late_columns(table).items() if n in node.column_names}
+        yield Page(with_late(table.select(node.column_names), late), after)
 
 
 def formatted(node: Any, state: State, read: Read) -> Pages:
     """This node stands wherever tables go to a user."""
     for table, after in cast(read(node.ex_iterable, state), node.features):
-        yield Page(without_context(table), after)
+        yield Page(without_context(declared_table(table)), after)
 
 
 def cast(pages: Pages, features: Any) -> Pages:
