@@ -204,7 +204,7 @@ def test_a_cached_load_from_the_hub_recovers(hub):
     left = hub.server.script(Fault(503), Fault(503), Fault(), Fault(503), Fault(cut=SAMPLE))
     dataset = hub.load(hub.put(SHARD, SHARD), streaming=False)
     assert texts(dataset) == TEXTS * 2
-    assert ["snapshots" in url for url in dataset["__url__"][::60]] == [False, True]
+    assert [path.name for path in hub.front.folder.glob(".hub-cache/**/*.tar")] == ["001.tar"]
     assert not left
 
 

@@ -160,7 +160,7 @@ def test_a_download_is_reused_until_the_shard_changes(request, source):
     remote.load(urls, streaming=False)
     remote.server.forget()
     assert len(remote.load(urls, streaming=False, columns=["txt"])) == 3
-    assert remote.server.bytes_sent < 10
+    assert remote.server.bytes_sent < len(SMALL) / 10  # Listings count too.
     remote.put(tar_bytes(text_members(5)))
     assert len(remote.load(urls, streaming=False)) == 5
 

@@ -40,6 +40,12 @@ def test_errors_and_logs(guarded, few_tries, caplog, fault):
     assert SECRET not in "".join(told)
 
 
+def test_rows(guarded, streaming):
+    rows = list(guarded[1](streaming=streaming, on_error="skip"))
+    assert rows[0]["__url__"].endswith("org/repo/000.tar")
+    assert SECRET not in repr(rows)
+
+
 def test_states(guarded, caplog):
     stream = guarded[1](on_error="skip", infer_samples="all")
     assert len(list(islice(stream, 10))) == 10

@@ -1,9 +1,10 @@
-"""Brings remote shards to disk for a cache build."""
+"""The shards of a cache build: the identities that name the cache, and the copies that it reads."""
 
 import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import as_completed
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,9 @@ import datasets
 from tqdm.auto import tqdm
 
 from .._errors import logger, public_url
-from .._storage.access import protocol_of
-from .._storage.identity import address_of
-from .._storage.storage import Storage, path_of
+from .._index.shard import Shard
+from .._storage.identity import COMMIT, unsigned
+from .._storage.storage import Storage, is_local
 from .._storage.volumes import volumes_of
 from .._threads import Pool
 from . import internals
@@ -21,13 +22,61 @@ from . import internals
 PARALLEL_DOWNLOADS = 8
 
 
-def local_copies(urls: Sequence[str], storage: Storage, dl_manager: Any) -> list[str]:
-    paths = {url: path for url in urls if (path := path_of(url))}
-    if on_hub := [url for url in urls if protocol_of(url) == "hf" and not volumes_of(url)]:
-        paths |= _in_hub_cache(on_hub, dl_manager)
-    if others := [url for url in urls if url not in paths]:
-        paths |= _downloaded(others, storage, dl_manager.download_config)
-    return [paths[url] for url in urls]
+def content_of(
+    splits: Mapping[str, Sequence[Shard]], storage: Storage, has_references: bool, is_sure: bool
+) -> str:
+    """Changes when a shard does, and not with a signature or a commit to other files."""
+    identities = storage.identities([shard.url for shard in chain(*splits.values())], is_sure)
+
+    def described(shard: Shard) -> object:
+        """References are read from their commit. `__url__` only tells where a row was found."""
+        url = public_url(shard.url)
+        return url if has_references else re.sub(f"@{COMMIT}/", "/", url), identities[shard.url]
+
+    return repr(
+        [(str(split), [*map(described, splits[split])]) for split in sorted(splits, key=str)]
+    )
+
+
+def shows_changes(files: Any) -> bool:
+    """Whether what `datasets` has noted of a split's files changes whenever one of them does.
+
+    It notes a tag, or a repository and its revision, or nothing. It also reuses a download from a
+    bucket whatever has changed.
+    """
+    notes = getattr(files, "origin_metadata", [()])
+    are_exact = all(len(note) == 1 or (note and re.fullmatch(COMMIT, note[1])) for note in notes)
+    return are_exact and not any(url.startswith("hf://buckets/") for url in files)
+
+
+def is_built(cache_dir: str) -> bool:
+    return Path(cache_dir, datasets.config.DATASET_INFO_FILENAME).exists()
+
+
+def download_all(urls: Sequence[str], storage: Storage, dl_manager: Any) -> None:
+    """From now on, `storage` reads the remote ones among these files from copies on disk."""
+    due = [url for url in dict.fromkeys(urls) if not is_local(url) and url not in storage.downloads]
+    if in_repositories := list(filter(_is_in_repository, due)):
+        for url, path in _in_hub_cache(in_repositories, dl_manager).items():
+            storage.downloads[url] = path, storage.hub_digest(url)
+    config = dl_manager.download_config
+    folder = Path(config.cache_dir or datasets.config.DOWNLOADED_DATASETS_PATH).absolute()
+
+    def fetch(url: str) -> None:
+        name = re.sub(r"(?a)[^\w.{}-]", "_", posixpath.basename(public_url(url)))[-100:]
+        path = folder / f"{internals.hash_url_to_filename(unsigned(url))}-{name}"
+        storage.download(url, path, config.force_download)
+
+    if others := [url for url in due if url not in storage.downloads]:
+        is_quiet = datasets.are_progress_bars_disabled() or None
+        with Pool(PARALLEL_DOWNLOADS) as pool:
+            done = as_completed([pool.submit(fetch, url) for url in others])
+            for future in tqdm(done, "Downloading shards", len(others), disable=is_quiet):
+                future.result()
+
+
+def _is_in_repository(url: str) -> bool:
+    return bool(re.match("hf://(?!buckets/)", url)) and not volumes_of(url)
 
 
 def _in_hub_cache(urls: list[str], dl_manager: Any) -> dict[str, str]:
@@ -40,19 +89,3 @@ def _in_hub_cache(urls: list[str], dl_manager: Any) -> dict[str, str]:
     if len(urls) == 1:
         return {}
     return {url: path for one in urls for url, path in _in_hub_cache([one], dl_manager).items()}
-
-
-def _downloaded(urls: list[str], storage: Storage, config: Any) -> dict[str, str]:
-    folder = Path(config.cache_dir or datasets.config.DOWNLOADED_DATASETS_PATH).absolute()
-
-    def fetch(url: str) -> None:
-        name = re.sub(r"(?a)[^\w.{}-]", "_", posixpath.basename(public_url(url)))[-100:]
-        path = folder / f"{internals.hash_url_to_filename(address_of(url))}-{name}"
-        storage.download(url, path, config.force_download)
-
-    is_quiet = datasets.are_progress_bars_disabled() or None
-    with Pool(PARALLEL_DOWNLOADS) as pool:
-        done = as_completed([pool.submit(fetch, url) for url in urls])
-        for future in tqdm(done, "Downloading shards", len(urls), disable=is_quiet):
-            future.result()
-    return {url: storage.downloads[url] for url in urls}

@@ -57,11 +57,10 @@ def load(data_files: Any, **kwargs: Any) -> Any:
 def _resolve(patterns: list[Any], base_path: str, download_config: Any) -> Any:
     storage = Storage(access_with(download_config.token, download_config.storage_options))
 
-    def identity(url: str) -> tuple[str]:
-        if blob := storage.hub_digest(url):
-            return (blob,)
-        size, tag = storage.source(url).former_stat()  # It names caches that already exist.
-        return (tag or str(size),)
+    def note(url: str) -> tuple[str, ...]:
+        """Proves that the file is there. Earlier releases named their caches after this."""
+        tag = storage.hub_digest(url) or storage.source(url).former_stat().tag
+        return (tag,) if tag else ()
 
     def threads_for(url: str) -> int:
         """0 for what `datasets` resolves. On the Hub, one listing serves a whole folder."""
@@ -78,7 +77,7 @@ def _resolve(patterns: list[Any], base_path: str, download_config: Any) -> Any:
     for threads, group in groupby(expanded, threads_for):
         urls = list(group)
         if threads:
-            found = internals.DataFilesList(urls, list(ordered_map(identity, urls, threads)))
+            found = internals.DataFilesList(urls, list(ordered_map(note, urls, threads)))
         else:
             look_up = partial(
                 internals.DataFilesList.from_patterns, urls, base_path, None, download_config

@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -14,10 +14,9 @@ import pyarrow as pa
 
 from .._columns.codecs import TORCH
 from .._columns.types import Schema, has_drifted, join_schemas
-from .._errors import WebDatasetError, public_url
+from .._errors import WebDatasetError
 from .._index import references
 from .._index.shard import Shard
-from .._index.sidecars import shards_of_splits
 from .._options import FORMAT_OPTIONS, OPTION_NAMES, Options
 from .._plan.draft import Draft
 from .._reader.counts import known_count
@@ -25,14 +24,14 @@ from .._storage.storage import path_of
 from .._stream.stream import Stream
 from .._subset.side_files import side_stamps
 from .._survey.inference import Widening
-from .._survey.load import Files, Load
+from .._survey.load import Load
 from . import internals
 from .cached import require_embedding
 from .card import card_beside, has_seen, with_columns
 from .chain.inlet import ShardsIterable
 from .chain.states import saved_workers
 from .config import WebDatasetConfig, access_with
-from .downloads import local_copies
+from .downloads import content_of, download_all, is_built, shows_changes
 from .features.base import Origin
 from .features.schemas import (
     adopt,
@@ -51,6 +50,10 @@ from .rows.values import as_torch
 CACHE_FORMAT = "webdataset-builder-1"
 
 
+class _Renamed(Exception):
+    """The downloads show that the cache needs another name than the hosts' tags gave it."""
+
+
 class WebDataset(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
     """Loads tar shards in the WebDataset format. Its options are those of `WebDatasetConfig`."""
 
@@ -61,14 +64,16 @@ class WebDataset(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
         # Taken now, because the parent replaces `info` with that of an existing cache.
         self._declared = kwargs.get("features")
         self.card = copy.deepcopy(kwargs.get("info")) or datasets.DatasetInfo()
+        self._is_name_due = self._may_rename = False
         # Once, and before the parent keeps its arguments: a filter may hold millions of keys.
         subset = {n: kwargs[n] for n in ("filters", "join", "join_on") if kwargs.get(n) is not None}
         checked = Draft(Options(**subset)).options if subset else None
         super().__init__(*args, **kwargs | {name: getattr(checked, name) for name in subset})
         if self.config.media == "reference":
             require_embedding()
-        self._connect(self.token, self.storage_options)
+        self._connect(self)
         self.info.features = self.info.features and self._adopted(self.info.features)
+        self._is_name_due = True  # It takes requests, which a stream must not pay for.
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         install()  # A spawned process that writes Parquet has references to embed.
@@ -90,22 +95,9 @@ class WebDataset(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
         vars(config).update({name: value for name, value in given.items() if value is not None})
         declared = self._declared and declared_schema(self._declared)
         self._draft = Draft(Options(**config.by_name()), declared)
-        content: tuple[object, ...] = config.cache_shaping(), list(config.columns or ())
-        if config.filters or config.join:
-            content += self._subset_identity(config.data_files or {})
-        self.hash: str = internals.Hasher.hash(
-            [CACHE_FORMAT, self.hash, config.data_files, content]
-        )
+        self._given_name, self._has_given_files = (config_id, self.hash), "data_files" in kwargs
+        self.hash: str = CACHE_FORMAT  # The parent finds no cache until `_name_cache` has run.
         return config, config_id
-
-    def _subset_identity(self, files: Files) -> tuple[object, ...]:
-        draft, stamps = self._draft, None
-        if draft.joins:
-            load = Load(draft, access_with(self.token, self.storage_options))
-            by_join = (sides.values() for sides in load.sides(load.shard_urls(files)))
-            stamps = [stamp for splits in by_join for stamp in side_stamps([*chain(*splits)])]
-        on = draft.joins[0].on if draft.joins else None
-        return draft.filter and draft.filter.digest, on, repr(stamps), *draft.join_settings
 
     def _info(self) -> datasets.DatasetInfo:
         return datasets.DatasetInfo()
@@ -119,46 +111,40 @@ class WebDataset(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
         """A cache's features in our classes, with the keywords that the user gave to `Image`."""
         return adopt(with_keywords(saved, columns_with_keywords(self._declared)), self._origin)
 
-    def _connect(self, token: str | bool | None, storage_options: dict[str, Any]) -> None:
+    def _connect(self, credentials: Any) -> None:
         options = self._draft.options
+        access = access_with(credentials.token, credentials.storage_options)
         cache_dir = path_of(self._cache_dir_root) or datasets.config.HF_DATASETS_CACHE
-        self._load = Load(self._draft, access_with(token, storage_options), str(cache_dir))
+        self._load = Load(self._draft, access, str(cache_dir))
+        self._splits: dict[str, list[Shard]] | None = None
         splits = (self.config.data_files or {}) if options.media == "reference" else {}
         grants = self._load.storage.grants(url for urls in splits.values() for url in urls)
         references.grants.update(grants)
         self._origin = Origin(options.on_error, options.num_threads, grants)
 
+    def _shards_by_split(self) -> dict[str, list[Shard]]:
+        """They are looked for once for each `_connect`, and so is the card beside them."""
+        if self._splits is None:
+            self._splits = self._load.shards(self.config.data_files or {})
+            if not (self.card.features or self._declared):
+                self.card = card_beside([*chain(*self._splits.values())], self._load.storage)
+        return self._splits
+
     def _split_generators(self, dl_manager: Any) -> list[datasets.SplitGenerator]:
         if not self.config.data_files:
             raise ValueError("Pass data_files or data_dir, to say where the shards are")
-        config = dl_manager.download_config
-        self._connect(config.token, config.storage_options)
-        if dl_manager.is_streaming or self.config.media == "reference":
-            splits = self._load.shards(self.config.data_files)
-        else:
-            splits = self._load.shards(
-                self.config.data_files, partial(self._downloaded, dl_manager)
-            )
-        listed = [*chain(*splits.values())]
-        if not (self.card.features or self._declared):
-            self.card = card_beside(listed, self._load.storage)
-        self._is_card_exact = has_seen(self.card, listed, self._load.options)
+        if dl_manager.is_streaming:
+            self._connect(dl_manager.download_config)
+        splits = self._shards_by_split()
+        shards = [*chain(*splits.values())]
+        self._is_card_exact = has_seen(self.card, shards, self._load.options)
+        if not (dl_manager.is_streaming or self.config.media == "reference"):
+            # Under a filter, a shard with an index stays where it is: only what passes is fetched.
+            due = [shard.url for shard in shards if not (self.config.filters and shard.sidecar)]
+            download_all(due, self._load.storage, dl_manager)
         self._reader = self._load.survey(splits, partial(seeded, self.card.features))
         self._use(self._reader.plan.schema)
         return [datasets.SplitGenerator(s, {"shards": shards}) for s, shards in splits.items()]
-
-    def _downloaded(self, dl_manager: Any, files: Files) -> Files:
-        """Under a filter, a shard with an index stays where it is: only what passes is fetched."""
-        storage, options = self._load.storage, self._load.options
-        indexed = shards_of_splits(storage, files, options.index_files) if options.filters else {}
-        stay = {shard.url for shards in indexed.values() for shard in shards if shard.sidecar}
-        # A cache holds its shards' URLs, and must hold no signature.
-        stay = {url for url in stay if url == public_url(url)}
-        copies: dict[str, str] = {}
-        for urls in files.values():
-            due = [url for url in urls if url not in stay]
-            copies.update(zip(due, local_copies(due, storage, dl_manager), strict=True))
-        return {split: [copies.get(url, url) for url in urls] for split, urls in files.items()}
 
     def _use(self, schema: Schema) -> None:
         is_parquet = self._file_format == "parquet" and not self._declared
@@ -190,7 +176,7 @@ class WebDataset(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
     def as_streaming_dataset(self, *args: Any, **kwargs: Any) -> Any:
         # On a copy: a stream's features need not be those of a cache that this builder has made.
         builder = copy.copy(self)
-        builder.info = self.info.copy()
+        builder._is_name_due, builder.info = False, self._present_info.copy()
         builder.info.splits = None if self._draft.guess.judge else copy.deepcopy(self.card.splits)
         return super(WebDataset, builder).as_streaming_dataset(*args, **kwargs)
 
@@ -212,13 +198,91 @@ class WebDataset(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
 
     # Caches
 
-    def download_and_prepare(self, *args: Any, **kwargs: Any) -> None:
+    @property
+    def info(self) -> Any:
+        with suppress(WebDatasetError):  # The load itself will raise it.
+            self._find_cache()
+        return self._present_info
+
+    @info.setter
+    def info(self, info: datasets.DatasetInfo) -> None:
+        self._present_info = info
+
+    @property
+    def cache_dir(self) -> Any:
+        self._find_cache()
+        return self._cache_dir
+
+    def as_dataset(self, *args: Any, **kwargs: Any) -> Any:
+        self._find_cache()
+        return super().as_dataset(*args, **kwargs)
+
+    def _find_cache(self) -> None:
+        if self._is_name_due:
+            self._is_name_due = False
+            self._name_cache()
+            self._output_dir = self._cache_dir
+            if is_built(self._cache_dir):
+                self.info = self._load_info()
+
+    def _name_cache(self, is_sure: bool = False) -> None:
+        """`datasets` would name it after URLs and a commit. We name it after the shards' content.
+
+        `is_sure` is for a cache that is about to be built, and reads the shards that have no tag.
+        """
+        splits, files = self._shards_by_split(), self.config.data_files or {}
+        shaping, (config_id, given_hash) = self._shaping(), self._given_name
+        content = content_of(splits, self._load.storage, self.config.media == "reference", is_sure)
+        features = self._declared, self.card.features
+        own = internals.Hasher.hash([CACHE_FORMAT, content, shaping, features])
+        names = [(f"{self.config.name}-{own}" if self._has_given_files else config_id, own)]
+        if not is_sure and all(map(shows_changes, files.values())):
+            # Releases up to 0.1 used this name.
+            former = internals.Hasher.hash([CACHE_FORMAT, given_hash, files, shaping])
+            names.append((config_id, former))
+        for name in (*names, names[0]):
+            self.config_id, self.hash = name
+            self._cache_dir = self._build_cache_dir()
+            if is_built(self._cache_dir):
+                break
+
+    def _shaping(self) -> tuple[object, ...]:
+        """The options and the side data that the rows depend on."""
+        draft, config, stamps = self._draft, self.config, None
+        shaping = config.cache_shaping(), list(config.columns or ())
+        if not (config.filters or config.join):
+            return shaping
+        if draft.joins:
+            by_shard = (shard.sides for shard in chain(*self._shards_by_split().values()))
+            stamps = [
+                stamp for sides in zip(*by_shard, strict=True) for stamp in side_stamps(sides)
+            ]
+        on = draft.joins[0].on if draft.joins else None
+        digest = draft.filter and draft.filter.digest
+        return *shaping, digest, on, repr(stamps), *draft.join_settings
+
+    def download_and_prepare(
+        self, output_dir: Any = None, download_config: Any = None, *args: Any, **kwargs: Any
+    ) -> None:
         self.config.refuse_order("Pass streaming=True, or use Dataset.shuffle and Dataset.shard")
-        super().download_and_prepare(*args, **kwargs)
+        manager = kwargs.get("dl_manager")
+        self._connect(manager.download_config if manager else download_config or self)
+        self._is_name_due, self._may_rename = False, output_dir is None
+        if output_dir is None:
+            self._name_cache()
+        try:
+            super().download_and_prepare(output_dir, download_config, *args, **kwargs)
+        except _Renamed:
+            super().download_and_prepare(output_dir, download_config, *args, **kwargs)
 
     def _download_and_prepare(self, dl_manager: Any, verification_mode: Any, **kwargs: Any) -> None:
         """A card's split sizes are not checked: stock, which counted them, may have lost rows."""
-        splits = self._split_generators(dl_manager)
+        splits, name = self._split_generators(dl_manager), self.hash
+        if self._may_rename:
+            self._may_rename = False
+            self._name_cache(is_sure=True)
+            if self.hash != name:
+                raise _Renamed
         if any(split.name.lower() == "all" for split in splits):
             raise ValueError("'all' means every split together, so no split can have that name")
         self.info.splits = None

@@ -1,6 +1,5 @@
 """Gets a shard's index: from its sidecar, from the cache, or by scanning it."""
 
-import hashlib
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -9,7 +8,8 @@ from weakref import WeakValueDictionary
 
 from .._errors import AccessError, MissingShardError, ShardError, logger, public_url
 from .._storage.atomic import turn_at, write_atomically
-from .._storage.source import Source, Stat
+from .._storage.identity import stored_path
+from .._storage.source import Source
 from .._storage.storage import Storage
 from .._subset.judge import VERDICT_VERSION
 from .._tar.index_formats import (
@@ -41,9 +41,12 @@ class Indexes:
         # Counting scans shards just before they are read. Holding those indexes saves checking
         # them against the headers, as one that is read back from the cache must be.
         self._counted: list[Index] = []
+        # Where a shard has no tag, only an index that this load has made is known to be of it.
+        self._made: set[Path] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Indexes, (self._storage, self._naming, self._cache_dir, self._needs_keys)
+        arguments = self._storage, self._naming, self._cache_dir, self._needs_keys
+        return Indexes, arguments, {"_made": self._made}
 
     def get(self, shard: Shard, source: Source, is_read_whole: bool = False) -> Index | None:
         """None for a shard that has no index and is not worth a scan of its own."""
@@ -84,23 +87,21 @@ class Indexes:
         if copies is not None and not can_hop_through(source):
             index = try_scan_copy(copies, source, self._naming)
         index = _keep(path, source, index or scan(source, self._naming))
+        if not source.stat().tag:
+            self._made.add(path)
         held = sum(len(each.listing.members) for each in (*self._counted, index))
         if held <= MOST_HELD_MEMBERS and len(self._counted) < MOST_HELD:
             self._counted.append(index)
         return index
 
     def kept_path(self, source: Source) -> Path:
-        return self._path(source.url, source.stat())
+        folder = Path(self._cache_dir, "webdataset_indexes", f"v{KEPT_INDEX_VERSION}")
+        return stored_path(source, lambda name: folder / f"{name}.arrow")
 
     def verdict_path(self, source: Source, digest: str) -> Path:
         """Beside the kept indexes, one folder for each shard."""
         folder = Path(self._cache_dir, "webdataset_subsets", f"v{VERDICT_VERSION}")
-        return folder / self.kept_path(source).stem / f"{digest}.json.z"
-
-    def _path(self, url: str, stat: Stat) -> Path:
-        identity = repr((url, *stat)).encode()
-        name = f"{hashlib.sha256(identity).hexdigest()}.arrow"
-        return Path(self._cache_dir, "webdataset_indexes", f"v{KEPT_INDEX_VERSION}", name)
+        return stored_path(source, folder.joinpath) / f"{digest}.json.z"
 
     def from_sidecar(self, shard: Shard) -> Index | None:
         if shard.sidecar is None:
@@ -125,8 +126,8 @@ class Indexes:
 
     def from_cache(self, source: Source) -> Index | None:
         path = self.kept_path(source)
-        if not path.exists() and path.parent.exists():
-            path = self._path(source.url, source.former_stat())
+        if not (source.stat().tag or path in self._made):
+            return None
         try:
             listing = read_kept_index(path.read_bytes())
         except OSError:

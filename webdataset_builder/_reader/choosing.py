@@ -162,10 +162,7 @@ class Chooser:
         It could not if a function of the user's reads the members, or if the shard has no tag: a
         tar whose values were edited usually has the size and the offsets that it had before.
         """
-        judge = self.judge
-        if judge.reads_members and not self.opened.source.stat().tag:
-            return False
-        return not judge.calls_users_code
+        return bool(self.opened.source.stat().tag) and not self.judge.calls_users_code
 
     def _path(self, index: Index) -> Path:
         digest, keys = index.latest.digest, index.latest.samples.keys

@@ -133,8 +133,7 @@ class Reader:
     def convert(self, part: Part, schema: Schema, unknown: Unknown = "reported") -> Conversion:
         selection, required = self.plan.selection, self.plan.required
         urls, shards = part.urls()
-        if selection.has_references:
-            urls = list(map(public_url, urls))  # Such a table is stored, and no signature may be.
+        urls = list(map(public_url, urls))
         probe = Decoder(part.chunk, selection.also or selection)
         matches = part.sides.matches(probe)
         column, references = pa.array(urls).take(shards), partial(references_to, part.source)

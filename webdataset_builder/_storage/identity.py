@@ -6,11 +6,12 @@ It is the file's address, size and tag. Names that earlier releases gave are kno
 import hashlib
 import re
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 from .source import Source, Stat
 
+COMMIT = "[0-9a-f]{40}"
 # For each scheme of signed URLs: the parameters that prove its presence, and all that belong to it.
 _SIGNING_SCHEMES = [
     (["x-amz-signature"], "x-amz-.*"),
@@ -44,20 +45,16 @@ def address_of(url: str) -> str:
     return _HUB_REVISION.sub(r"\1", unsigned(url))
 
 
-def identity(source: Source) -> str:
-    """Without a tag it misses an edit that keeps the size, so what it names must be checked."""
-    return digest(repr((address_of(source.url), *source.stat())))
-
-
-def sure_tag(source: Source) -> str:
-    """For what cannot be checked later: the tag, or else a digest for which the file is read."""
-    if tag := source.stat().tag:
-        return tag
-    content = hashlib.sha256()
-    with closing(source.open()) as pieces:
-        for piece in pieces:
-            content.update(piece)
-    return content.hexdigest()
+def identity(source: Source, is_sure: bool = False) -> tuple[str, int | None, str | None]:
+    """Without a tag it misses an edit that keeps the size. `is_sure` then reads the whole file."""
+    size, tag = source.stat()
+    if is_sure and not tag:
+        content = hashlib.sha256()
+        with closing(source.open()) as pieces:
+            for piece in pieces:
+                content.update(piece)
+        tag = content.hexdigest()
+    return address_of(source.url), size, tag
 
 
 def digest(text: str) -> str:
@@ -65,14 +62,16 @@ def digest(text: str) -> str:
 
 
 def stored_path(source: Source, path_for: Callable[[str], Path]) -> Path:
-    """The path named after the identity, unless only an earlier release has stored something."""
-    path = path_for(identity(source))
-    if path.exists() or not path.parent.exists():
-        return path
-    # They took the URL as it was given.
-    stats = (stat() for stat in (source.stat, source.former_stat))
-    former = (path_for(digest(repr((source.url, *stat)))) for stat in stats)
-    return next(filter(Path.exists, former), path)
+    """The path named after the identity. What an earlier release has stored is moved there."""
+    path = path_for(digest(repr(identity(source))))
+    for stat in (source.stat, source.former_stat):
+        if path.parent.exists() and not path.exists():
+            former = path_for(digest(repr((source.url, *stat()))))
+            with suppress(OSError):
+                former.rename(path)
+            if former.exists():  # The cache is read-only.
+                return former
+    return path
 
 
 def is_recorded(source: Source, record: str) -> bool:

@@ -90,7 +90,7 @@ class PlainSource(ABC):
         return self.stat()
 
     def answers_to(self, fits: Callable[[Stat], bool]) -> bool:
-        return fits(self.stat())
+        return fits(self.stat()) or fits(self.former_stat())
 
     def read_ranges(
         self, ranges: Sequence[Range], read_ahead: int = READ_AHEAD

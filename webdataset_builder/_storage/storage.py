@@ -1,16 +1,18 @@
 """Turns a URL into a `Source`."""
 
 import os
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from .._errors import public_url
-from .._threads import PARALLEL_REQUESTS, thread_count
+from .._threads import PARALLEL_REQUESTS, ordered_map, thread_count
 from .access import Access, protocol_of
-from .cache.copies import download
+from .cache.copies import Downloaded, download
 from .cache.shards import CachedFile
+from .identity import COMMIT, identity
 from .local import LocalFile
 from .remote.file import RemoteFile
 from .remote.transport import Response, retried
@@ -23,8 +25,8 @@ class Storage:
 
     def __init__(self, access: Access, use_mmap: bool = False) -> None:
         self.access, self._use_mmap = access, use_mmap
-        self.downloads: dict[str, str] = {}
-        """The paths of copies that are read in place of remote files, by those files' URLs."""
+        self.downloads: dict[str, tuple[str, str | None]] = {}
+        """By URL, the path and the tag of a copy that is read in place of the remote file."""
         self._remote: dict[str, RemoteFile] = {}
         self._joined: dict[str, JoinedFile] = {}
         self._hub_listings: dict[str, dict[str, dict[str, Any]]] = {}
@@ -33,9 +35,7 @@ class Storage:
         return Storage, (self.access, self._use_mmap), {"downloads": self.downloads}
 
     def source(self, url: str) -> Source:
-        if path := self.downloads.get(url):
-            return LocalFile(url, self._use_mmap, path)
-        if not (folder := self.access.shard_cache):
+        if url in self.downloads or not (folder := self.access.shard_cache):
             return self.uncached(url)
         if volumes_of(url):
             return JoinedFile(url, self.source)
@@ -52,13 +52,27 @@ class Storage:
 
     def download(self, url: str, path: Path, force: bool) -> None:
         """From now on, the file is read from an up-to-date copy at `path`."""
-        origin = self.uncached(url)
-        exact = origin.held_to(origin.stat().tag) if isinstance(origin, RemoteFile) else origin
-        download(origin, exact, path, force)
-        self.downloads[url] = str(path)
+        self.downloads[url] = str(path), download(self.uncached(url), self._exact(url), path, force)
+
+    def identities(self, urls: Sequence[str], is_sure: bool) -> dict[str, object]:
+        """The `identity` of each file. On the Hub, a request for each would use up the quota."""
+        found: dict[str, object] = {url: self.hub_digest(url) for url in urls}
+        others = [url for url in found if not found[url]]
+        threads = 1 if all(map(is_local, others)) else PARALLEL_REQUESTS
+        asked = ordered_map(lambda url: identity(self._exact(url), is_sure), others, threads)
+        return found | dict(zip(others, asked, strict=True))
+
+    def _exact(self, url: str) -> Source:
+        """The uncached file, whose reads give the bytes of its tag or raise `OtherVersion`."""
+        source = self.uncached(url)
+        if isinstance(source, JoinedFile):
+            return JoinedFile(url, self._exact)
+        return source.held_to(source.version().tag) if isinstance(source, RemoteFile) else source
 
     def uncached(self, url: str) -> Source:
         """For what is read only once, or is kept elsewhere."""
+        if url in self.downloads:
+            return Downloaded(url, self._use_mmap, *self.downloads[url])
         if url in self._joined:
             return self._joined[url]
         if volumes_of(url):
@@ -98,10 +112,10 @@ class Storage:
 
         folder, _, name = url.rpartition("/")
         if folder not in self._hub_listings:
-            self._hub_listings[folder] = {}
+            self._hub_listings[folder], may_change = {}, not re.search(f"@{COMMIT}/", url)
             # Asking for the file itself tells whether it is missing or private.
             with suppress(FileNotFoundError, HfHubHTTPError):
-                self._hub_listings[folder] = self._listing(folder, refresh=True)
+                self._hub_listings[folder] = self._listing(folder, refresh=may_change)
         entry = self._hub_listings[folder].get(name, {})
         return entry.get("blob_id") or entry.get("xet_hash")  # A bucket has no blobs.
 
@@ -124,7 +138,8 @@ class CurrentSources:
         """Asks ahead, so that the pass need not wait for the answers."""
         if not self._storage.access.shard_cache:
             return
-        for url in (file for each in urls for file in _files_of(each)):
+        streamed = (url for url in urls if url not in self._storage.downloads)
+        for url in (file for each in streamed for file in _files_of(each)):
             if url not in self._answers and not is_local(url):
                 self._answers[url] = self._storage.remote(url).ask_version()
 

@@ -5,7 +5,6 @@ pattern that names them, `x.tar.part{aa..ab}`, so it needs nothing else to be op
 have queries, these follow in order, with a space between them.
 """
 
-import hashlib
 import os
 import posixpath
 import re
@@ -22,6 +21,7 @@ from .._errors import DamagedShardError, ShardError, WebDatasetError, public_url
 from .._tar.buffers import Bytes
 from .._threads import PARALLEL_REQUESTS, ordered_map
 from .access import protocol_of
+from .identity import digest
 from .names import ARCHIVE
 from .source import (
     READ_AHEAD,
@@ -141,8 +141,11 @@ class JoinedFile(PlainSource):
         return any(volume.ignores_ranges for volume in self._volumes)
 
     def stat(self) -> Stat:
-        tag = hashlib.sha256(repr(list(map(tuple, self._stats))).encode()).hexdigest()
-        return Stat(self._starts[-1], tag)
+        size, tag = self.former_stat()
+        return Stat(size, tag if all(stat.tag for stat in self._stats) else None)
+
+    def former_stat(self) -> Stat:
+        return Stat(self._starts[-1], digest(repr(list(map(tuple, self._stats)))))
 
     def read(self, start: int, stop: int | None) -> Bytes:
         return concatenated([volume.read(*inner) for volume, inner in self._cut(start, stop)])

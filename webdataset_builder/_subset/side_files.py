@@ -9,7 +9,6 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import chain, islice
 from multiprocessing.context import get_spawning_popen
 from threading import Lock
@@ -180,24 +179,17 @@ class SideFiles:
 
     @property
     def stamps(self) -> dict[str, object]:
-        """For each file, a value that changes when the file does. None of them is read for it."""
-        return self._once("stamps", self._stamps)
+        """The identity of each file."""
+        return self._once("stamps", lambda: self._storage.identities(self.urls, is_sure=True))
 
     @property
     def stamp(self) -> object:
         """Of all files together."""
         return self._once("stamp", self._stamp)
 
-    def _stamps(self) -> dict[str, object]:
-        # A request for each file would use up the Hub's quota before the first row.
-        stamps: dict[str, object] = {url: self._storage.hub_digest(url) for url in self.urls}
-        others = [url for url in self.urls if not stamps[url]]
-        found = ordered_map(partial(_stamp, self._storage), others, threads_for(self.urls[0], 1))
-        return stamps | dict(zip(others, found, strict=True))
-
     def _stamp(self) -> object:
         if len(self.urls) == 1:
-            return _stamp(self._storage, self.urls[0])
+            return self.stamps[self.urls[0]]
         return hashlib.sha256(repr(list(self.stamps.values())).encode()).hexdigest()
 
     def _require_kinship(self, url: str, names: list[str]) -> None:
@@ -291,10 +283,6 @@ def _own_files(
 
 def _stem(url: str) -> str:
     return _SUFFIX.sub("", base_name(url))
-
-
-def _stamp(storage: Storage, url: str) -> object:
-    return public_url(url), *storage.source(url).stat()
 
 
 def side_stamps(sides: Sequence[SideData]) -> list[object]:

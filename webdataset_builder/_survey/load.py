@@ -59,10 +59,7 @@ class Load:
         tars = _Tars(replace(self.reader, plan=plain))
         return [sides_of_splits(join, urls, self.storage, tars) for join in draft.joins]
 
-    def shards(
-        self, files: Files, fetched: Callable[[Files], Files] = lambda urls: urls
-    ) -> dict[str, list[Shard]]:
-        """`fetched` may put a local copy in the place of each shard."""
+    def shards(self, files: Files) -> dict[str, list[Shard]]:
         urls = self.shard_urls(files)
         sides, keeps_index = self.sides(urls), self.options.media == "reference"
         return {
@@ -71,7 +68,7 @@ class Load:
                 for n, shard in enumerate(shards)
             ]
             for split, shards in shards_of_splits(
-                self.storage, fetched(urls), self.options.index_files
+                self.storage, urls, self.options.index_files
             ).items()
         }
 

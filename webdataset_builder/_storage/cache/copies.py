@@ -23,7 +23,7 @@ from ..._tar.buffers import Bytes
 from ..._threads import check_stop
 from ..atomic import turn_at, write_atomically
 from ..identity import is_recorded
-from ..local import mapped
+from ..local import LocalFile, mapped
 from ..source import OtherVersion, PlainSource, Source, Stat
 
 if sys.platform != "win32":
@@ -54,9 +54,12 @@ def local_copy(
         yield _OpenFile(url, file)
 
 
-def download(origin: Source, exact: Source, path: Path, force: bool) -> None:
-    """Brings `path` up to date. `exact` gives only bytes that bear the tag of `origin.stat()`."""
-    stat, record = origin.stat(), path.with_name(f"{path.name}.identity")
+def download(origin: Source, exact: Source, path: Path, force: bool) -> str | None:
+    """Brings `path` up to date, and gives the tag of its bytes if they all came with one.
+
+    `exact` is the origin, held to its tag.
+    """
+    stat, record = exact.stat(), path.with_name(f"{path.name}.identity")
 
     def fetch(source: Source) -> None:
         with write_atomically(path) as file, closing(source.open()) as pieces:
@@ -67,13 +70,26 @@ def download(origin: Source, exact: Source, path: Path, force: bool) -> None:
     with turn_at(record):
         with suppress(FileNotFoundError):
             is_complete = stat.size in (path.stat().st_size, None)
-            if not force and stat.tag and is_complete and is_recorded(origin, record.read_text()):
-                return
+            if not force and stat.tag and is_complete and is_recorded(exact, record.read_text()):
+                return stat.tag
         try:
             fetch(exact)
-            record.write_text(repr(tuple(stat)))
         except OtherVersion:
             fetch(origin)
+            return None
+        record.write_text(repr(tuple(stat)))
+    return stat.tag
+
+
+class Downloaded(LocalFile):
+    """A download keeps the URL and the tag of its origin."""
+
+    def __init__(self, url: str, use_mmap: bool, path: str, tag: str | None) -> None:
+        super().__init__(url, use_mmap, path)
+        self._tag = tag
+
+    def stat(self) -> Stat:
+        return Stat(super().stat().size, self._tag)
 
 
 def _write(file: IO[bytes], pieces: Iterable[bytes]) -> None:
