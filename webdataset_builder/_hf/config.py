@@ -32,11 +32,11 @@ class WebDatasetConfig(Options, datasets.BuilderConfig):
         """`datasets` names a folder's cache after this, so a new option must not show in it."""
         state = dict(vars(self))
         for name in OPTION_NAMES:
-            if name not in _ALWAYS_NAMED and state[name] is getattr(Options, name):
+            if name not in _ALWAYS_NAMED and getattr(self, name) is getattr(Options, name):
                 if name in _FIRST_DEFAULTS:
                     state[name] = _FIRST_DEFAULTS[name]
                 else:
-                    del state[name]
+                    state.pop(name, None)
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -254,9 +254,7 @@ class WebDataset(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
             return shaping
         if draft.joins:
             by_shard = (shard.sides for shard in chain(*self._shards_by_split().values()))
-            stamps = [
-                stamp for sides in zip(*by_shard, strict=True) for stamp in side_stamps(sides)
-            ]
+            stamps = [*chain(*map(side_stamps, zip(*by_shard, strict=True)))]
         on = draft.joins[0].on if draft.joins else None
         digest = draft.filter and draft.filter.digest
         return *shaping, digest, on, repr(stamps), *draft.join_settings
