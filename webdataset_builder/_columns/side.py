@@ -81,7 +81,7 @@ class Side:
         self.table = pa.Table.from_batches(in_large_chunks(table.to_batches()), table.schema)
         known = schema or _media_of(table.schema)
         self.schema = {n: known[n] if n in known else self._type_of(n) for n in table.column_names}
-        self._digests: dict[tuple[str, int], str] = {}
+        self._digests: dict[tuple[str, bool], str] = {}
         self._shared: Shared | None = None
 
     def __deepcopy__(self, memo: object) -> Self:
@@ -158,20 +158,22 @@ class Side:
         """Of the keys and the wanted columns. It is the same in every process.
 
         Version 0.1 digested each column `at_once`, which copies it. That gives another result only
-        for a table of more than `DIGESTED_ROWS`.
+        for a table of more than `DIGESTED_ROWS`, or with nulls inside its values.
         """
-        step = max(DIGESTED_ROWS, len(self.table) * at_once)
         names = [name for name in self.schema if wanted is None or name in (self.key, *wanted)]
-        for name in (name for name in names if (name, step) not in self._digests):
+        step = max(DIGESTED_ROWS, len(self.table) * at_once)
+        for name in (name for name in names if (name, at_once) not in self._digests):
             digest = hashlib.sha256(f"{name} {types.describe(self.schema[name])}".encode())
             for start in range(0, len(self.table) or 1, step):
                 array = as_one_array(self.table[name][start : start + step])
-                # What lies under a null is arbitrary, and serializing leaves out what a slice does.
-                values = array.drop_null() if array.null_count else array
-                digest.update(np.packbits(array.is_valid().to_numpy(zero_copy_only=False)).data)
-                digest.update(pa.record_batch([values], [""]).serialize())
-            self._digests[name, step] = digest.hexdigest()
-        return " ".join([self.key, *(self._digests[name, step] for name in names)])
+                is_valid = array.is_valid().to_numpy(zero_copy_only=False)
+                # What lies under a null is arbitrary, and `take` writes zeros there.
+                if pa.types.is_nested(array.type) and not at_once:
+                    array = array.take(np.flatnonzero(is_valid))
+                digest.update(np.packbits(is_valid).data)
+                digest.update(pa.record_batch([array.drop_null()], [""]).serialize())
+            self._digests[name, at_once] = digest.hexdigest()
+        return " ".join([self.key, *(self._digests[name, at_once] for name in names)])
 
     def has_read(self, columns: Collection[str] | None) -> bool:
         """Whether it holds those of the columns that its file has. None stands for all."""
