@@ -22,6 +22,7 @@ Spelling: TypeAlias = Callable[[pa.LargeBinaryArray], pa.LargeBinaryArray]
 # So many strings are hashed at a time, which keeps the work in the processor's cache.
 STEP = 1 << 16
 _FIRST_BYTES = np.array([(1 << 8 * size) - 1 for size in range(9)], np.uint64)
+_SPELLED_ONE_WAY = b"0123456789abcdefghijklmnopqrstuvwxyz-_./"
 
 
 class Lookup:
@@ -111,9 +112,14 @@ def normal_keys(keys: pa.Array) -> pa.Array:
 
 
 def loose_keys(keys: pa.LargeBinaryArray) -> pa.LargeBinaryArray:
-    """Without the differences that arise by mistake: case, backslashes, spaces, leading zeros."""
+    """Without the differences that arise by mistake: case, backslashes, spaces at the ends.
+
+    The keys must be normal ones.
+    """
+    data, starts, _ = ranges_of(keys)
+    if not len(keys) or not bytes(data[starts[0] :]).translate(None, _SPELLED_ONE_WAY):
+        return keys
     text = pc.replace_substring(pc.utf8_lower(pc.utf8_trim_whitespace(names_text(keys))), "\\", "/")
-    text = pc.if_else(pc.ascii_is_decimal(text), pc.ascii_ltrim(text, "0"), text)
     return normal_keys(text.cast(pa.large_binary()))
 
 

@@ -30,7 +30,7 @@ SPELL_ALIKE = (
     "names of their members, and name it with join_on"
 )
 FEWEST_CHUNK_ROWS, SMALLEST_CHUNK = 1 << 16, 16 << 20
-DIGESTED_ROWS = 1 << 20
+MOST_DIGESTED_AT_ONCE = 1 << 20
 # NeMo lists the second segment of `a.wav` as `a-sub1.wav`, though the tar has no such member.
 _LATER_SEGMENT = r"-sub[0-9]+(\.\w+)?$"
 
@@ -95,6 +95,7 @@ class Side:
         if self._shared:
             return self._shared
         self.__setstate__(shared := _in_shared_memory(vars(self)))
+        pa.system_memory_pool().release_unused()
         return shared
 
     def __setstate__(self, state: dict[str, Any] | Shared) -> None:
@@ -158,17 +159,18 @@ class Side:
         """Of the keys and the wanted columns. It is the same in every process.
 
         Version 0.1 digested each column `at_once`, which copies it. That gives another result only
-        for a table of more than `DIGESTED_ROWS`, or with nulls inside its values.
+        for a table of many rows, or with nulls inside its values.
         """
         names = [name for name in self.schema if wanted is None or name in (self.key, *wanted)]
-        step = max(DIGESTED_ROWS, len(self.table) * at_once)
+        is_whole = at_once or len(self.table) <= MOST_DIGESTED_AT_ONCE
+        step = len(self.table) + 1 if is_whole else FEWEST_CHUNK_ROWS
         for name in (name for name in names if (name, at_once) not in self._digests):
             digest = hashlib.sha256(f"{name} {types.describe(self.schema[name])}".encode())
             for start in range(0, len(self.table) or 1, step):
                 array = as_one_array(self.table[name][start : start + step])
                 is_valid = array.is_valid().to_numpy(zero_copy_only=False)
-                # What lies under a null is arbitrary, and `take` writes zeros there.
-                if pa.types.is_nested(array.type) and not at_once:
+                # What lies under a null, or after a slice, is arbitrary. `take` leaves it behind.
+                if not is_whole or (pa.types.is_nested(array.type) and not at_once):
                     array = array.take(np.flatnonzero(is_valid))
                 digest.update(np.packbits(is_valid).data)
                 digest.update(pa.record_batch([array.drop_null()], [""]).serialize())
@@ -251,16 +253,22 @@ class Match(NamedTuple):
 
 def in_large_chunks(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     """Every look-up visits every chunk of a column, so small ones are combined."""
+
+    def combined() -> pa.RecordBatch:
+        # Arrow's own pool would keep half as much again around buffers that live this long.
+        pool = pa.system_memory_pool()
+        return pending[0] if len(pending) == 1 else pa.concat_batches(pending, pool)
+
     pending: list[pa.RecordBatch] = []
     count = size = 0
     for batch in batches:
         pending.append(batch)
         count, size = count + len(batch), size + batch.nbytes
         if count >= FEWEST_CHUNK_ROWS or size >= SMALLEST_CHUNK:
-            yield batch if len(pending) == 1 else pa.concat_batches(pending)
+            yield combined()
             pending, count, size = [], 0, 0
     if pending:
-        yield pending[0] if len(pending) == 1 else pa.concat_batches(pending)
+        yield combined()
 
 
 def _in_shared_memory(state: dict[str, Any]) -> Shared:

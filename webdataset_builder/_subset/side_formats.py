@@ -95,7 +95,7 @@ def _is_parquet(source: Source) -> bool:
 @contextmanager
 def _parquet(source: Source, reads_all: bool = False) -> Iterator[pq.ParquetFile]:
     size = source.stat().size
-    if size is None or size <= source.seek_cost or (reads_all and not source.seeks_freely):
+    if size is None or (not source.seeks_freely and (reads_all or size <= source.seek_cost)):
         file: Any = pa.BufferReader(pa.py_buffer(source.read(0, None)))
     else:
         file = RangeFile(source.read, 0, size)

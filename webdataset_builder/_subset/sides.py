@@ -144,7 +144,9 @@ class _Asked:
         texts = self._texts.filter(rows < 0).drop_null()
         if self._is_by_key:
             texts = pa.concat_arrays([texts, self._members(rows < 0)[1]])
-        near = lookup.rows_near(texts)
+        # A column of integers, or a spreadsheet, has no leading zeros.
+        numbers = pc.replace_substring_regex(texts, r"^0+([0-9]+)$", r"\1")
+        near = np.maximum(lookup.rows_near(texts), lookup.rows_of(numbers))
         # A row that one sample has by its key is meant for no other.
         is_miss = (near >= 0) & ~(self._is_by_key & np.isin(near, rows))
         for number in np.flatnonzero(is_miss)[:1]:
