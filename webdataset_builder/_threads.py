@@ -69,6 +69,23 @@ def in_background(task: Callable[[], None], stop: threading.Event) -> threading.
     return thread
 
 
+def stoppable(call: Callable[[], R]) -> R:
+    """For another library's call, which cannot be stopped: a stop leaves it to the background."""
+    result: Future[R] = Future()
+
+    def run() -> None:
+        try:
+            result.set_result(call())
+        except BaseException as error:
+            result.set_exception(error)
+
+    thread = in_background(run, threading.Event())
+    while thread.is_alive():
+        check_stop()
+        thread.join(STOP_INTERVAL)
+    return result.result()
+
+
 def check_stop() -> None:
     for stop in _tokens.stops:
         if stop.is_set():

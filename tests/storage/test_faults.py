@@ -2,6 +2,7 @@
 
 import gzip
 import lzma
+import os
 import random
 import time
 import traceback
@@ -11,8 +12,9 @@ from email.utils import formatdate
 import datasets
 import pytest
 
+from tests.index_support import entries_of, indexed_tar
 from tests.servers import Fault, is_shard
-from tests.support import tar_bytes, text_members
+from tests.support import keys, tar_bytes, text_members, write_tar
 from webdataset_builder._errors import (
     AccessError,
     DamagedShardError,
@@ -200,8 +202,9 @@ def test_a_shard_that_is_cut_on_the_host_is_damage(remote, pauses, streaming):
 
 
 def test_a_cached_load_from_the_hub_recovers(hub):
-    """The Hub's client gives up twice on the first shard, and fetches the second."""
-    left = hub.server.script(Fault(503), Fault(503), Fault(), Fault(503), Fault(cut=SAMPLE))
+    """The Hub's client gives up on the first shard, and fetches the second."""
+    left = [Fault(cut=SAMPLE), Fault(503), Fault(503)]
+    hub.server.faults = lambda request: left.pop() if left and "000" in request.path else None
     dataset = hub.load(hub.put(SHARD, SHARD), streaming=False)
     assert texts(dataset) == TEXTS * 2
     assert [path.name for path in hub.front.folder.glob(".hub-cache/**/*.tar")] == ["001.tar"]
@@ -264,3 +267,17 @@ def test_a_thousand_faults_change_nothing(hub):
     assert list(stream) == clean
     assert len(clean) == 160
     assert injected.total() >= 1000
+
+
+@pytest.mark.parametrize("sample", [0, 4, 9])
+def test_a_cut_in_a_member_that_is_left_out_costs_the_same_rows_everywhere(http, sample):
+    sizes = {"cls": b"1", "bin": bytes(400_000)}
+    members = [(f"{n}.{field}", data) for n in range(10) for field, data in sizes.items()]
+    path = indexed_tar(http.server.folder / "a.tar", members)
+    os.truncate(path, entries_of(path)[sample][1][1] + 200_000)
+    whole = write_tar(http.server.folder / "b.tar", {"z.cls": b"2"})
+    options = {"columns": ["cls"], "shuffle": 4, "on_error": "skip"}
+    for files in ([path, whole], [http.server.url("a.tar"), http.server.url("b.tar")]):
+        for index_files in (None, False):
+            rows = http.load(files, index_files=index_files, **options)
+            assert sorted(keys(rows)) == [*map(str, range(sample)), "z"]

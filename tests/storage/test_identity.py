@@ -9,7 +9,7 @@ import pytest
 
 import webdataset_builder
 from tests.servers import Fault, is_shard
-from tests.support import keys, ours, tar_bytes, text_members, write_tar
+from tests.support import image_bytes, keys, ours, tar_bytes, text_members, write_tar
 from webdataset_builder import ShardError
 from webdataset_builder._storage.identity import address_of, name_in_shard_cache_v1
 from webdataset_builder._storage.source import Stat
@@ -219,3 +219,12 @@ def test_a_state_does_not_resume_on_a_changed_shard_where_tags_move(http):
     with pytest.raises(ShardError, match="changed since the state was saved"):
         resumed.load_state_dict(stream.state_dict())
         next(iter(resumed))
+
+
+def test_references_tell_shards_apart_by_their_queries(http):
+    shards = [tar_bytes({"a.png": image_bytes(size=(width, 8))}) for width in (5, 6)]
+    url, answer = http.put(*shards)[0], http.server.answer
+    http.server.answer = lambda r: answer(r._replace(path=f"/org/repo/{r.query[-3:]}.tar"))
+    dataset = ours([f"{url}?key=s3cr3t&part=00{number}" for number in (0, 1)], media="reference")
+    assert [row["png"].width for row in dataset] == [5, 6]
+    assert "s3cr3t" not in repr(dataset.data.to_pylist())

@@ -4,19 +4,20 @@ import posixpath
 import re
 from collections.abc import Mapping, Sequence
 from concurrent.futures import as_completed
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import datasets
-from tqdm.auto import tqdm
 
 from .._errors import logger, public_url
 from .._index.shard import Shard
+from .._progress import progress
 from .._storage.identity import COMMIT, unsigned
 from .._storage.storage import Storage, is_local
 from .._storage.volumes import volumes_of
-from .._threads import Pool
+from .._threads import Pool, stoppable
 from . import internals
 
 PARALLEL_DOWNLOADS = 8
@@ -53,39 +54,34 @@ def is_built(cache_dir: str) -> bool:
     return Path(cache_dir, datasets.config.DATASET_INFO_FILENAME).exists()
 
 
-def download_all(urls: Sequence[str], storage: Storage, dl_manager: Any) -> None:
+def download_all(urls: Sequence[str], storage: Storage, config: datasets.DownloadConfig) -> None:
     """From now on, `storage` reads the remote ones among these files from copies on disk."""
     due = [url for url in dict.fromkeys(urls) if not is_local(url) and url not in storage.downloads]
-    if in_repositories := list(filter(_is_in_repository, due)):
-        for url, path in _in_hub_cache(in_repositories, dl_manager).items():
-            storage.downloads[url] = path, storage.hub_digest(url)
-    config = dl_manager.download_config
     folder = Path(config.cache_dir or datasets.config.DOWNLOADED_DATASETS_PATH).absolute()
 
     def fetch(url: str) -> None:
-        name = re.sub(r"(?a)[^\w.{}-]", "_", posixpath.basename(public_url(url)))[-100:]
-        path = folder / f"{internals.hash_url_to_filename(unsigned(url))}-{name}"
-        storage.download(url, path, config.force_download)
+        if copy := _in_hub_cache(url, config):
+            storage.downloads[url] = copy, storage.hub_digest(url)
+        else:
+            name = re.sub(r"(?a)[^\w.{}-]", "_", posixpath.basename(public_url(url)))[-100:]
+            path = folder / f"{internals.hash_url_to_filename(unsigned(url))}-{name}"
+            storage.download(url, path, config.force_download)
 
-    if others := [url for url in due if url not in storage.downloads]:
-        is_quiet = datasets.are_progress_bars_disabled() or None
-        with Pool(PARALLEL_DOWNLOADS) as pool:
-            done = as_completed([pool.submit(fetch, url) for url in others])
-            for future in tqdm(done, "Downloading shards", len(others), disable=is_quiet):
-                future.result()
-
-
-def _is_in_repository(url: str) -> bool:
-    return bool(re.match("hf://(?!buckets/)", url)) and not volumes_of(url)
+    with Pool(PARALLEL_DOWNLOADS) as pool:
+        done = as_completed([pool.submit(fetch, url) for url in due])
+        for future in progress(done, len(due), "Downloading", delay=1):
+            future.result()
 
 
-def _in_hub_cache(urls: list[str], dl_manager: Any) -> dict[str, str]:
-    """Paths of the shards that the Hub's client can fetch. Its cache outlasts revisions."""
+def _in_hub_cache(url: str, config: datasets.DownloadConfig) -> str | None:
+    """The Hub's client keeps the files of repositories, for all tools and revisions."""
+    if not re.match("hf://(?!buckets/)", url) or volumes_of(url):
+        return None
+    config = config.copy()
+    config.extract_compressed_file = False
     try:
-        return dict(zip(urls, dl_manager.download(urls), strict=True))
+        return str(stoppable(partial(internals.cached_path, url, config)))
     except Exception as error:
         # The client gives up at a single 503, and its message holds the signed address.
         logger.info("The Hub's client failed with %s", type(error).__name__)
-    if len(urls) == 1:
-        return {}
-    return {url: path for one in urls for url, path in _in_hub_cache([one], dl_manager).items()}
+    return None

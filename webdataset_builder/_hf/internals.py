@@ -25,7 +25,7 @@ from datasets.formatting import get_formatter
 from datasets.formatting.formatting import LazyDict, LazyRow
 from datasets.iterable_dataset import ExamplesIterable
 from datasets.table import cast_array_to_feature
-from datasets.utils.file_utils import hash_url_to_filename
+from datasets.utils.file_utils import cached_path, hash_url_to_filename
 
 __all__ = [
     "DataFilesDict",
@@ -35,6 +35,7 @@ __all__ = [
     "Key",
     "LazyDict",
     "LazyRow",
+    "cached_path",
     "cast_array_to_feature",
     "cast_to_python_objects",
     "decode_nested_example",

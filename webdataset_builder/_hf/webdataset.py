@@ -141,7 +141,7 @@ class WebDataset(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
         if not (dl_manager.is_streaming or self.config.media == "reference"):
             # Under a filter, a shard with an index stays where it is: only what passes is fetched.
             due = [shard.url for shard in shards if not (self.config.filters and shard.sidecar)]
-            download_all(due, self._load.storage, dl_manager)
+            download_all(due, self._load.storage, dl_manager.download_config)
         self._reader = self._load.survey(splits, partial(seeded, self.card.features))
         self._use(self._reader.plan.schema)
         return [datasets.SplitGenerator(s, {"shards": shards}) for s, shards in splits.items()]
@@ -299,7 +299,8 @@ class WebDataset(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
         self.info.splits = datasets.SplitDict(dataset_name=self.dataset_name)
         for split in splits:
             self.info.splits.add(split.split_info)
-        self.info.download_size = dl_manager.downloaded_size
+        storage = self._load.storage
+        self.info.download_size = sum(storage.source(u).stat().size or 0 for u in storage.downloads)
 
     def _prepare_splits(self, splits: list[Any], kwargs: dict[str, Any]) -> bool:
         """Writes every split, or returns True if the schema proved too narrow."""

@@ -1,8 +1,8 @@
 """References: media that stay in their shards, under paths that any fsspec user can open.
 
-Version 1 is `wdsref://v1/<offset>+<size>[L]/<stamp>/<shard>/<member>`. The shard's URL and the
-member's name are percent-encoded. The stamp is a digest of the shard's size and its ETag or time.
-`L` marks a link: the bytes lie under another member's header.
+Version 1 is `wdsref://v1/<offset>+<size>[L]/<stamp>/<shard>/<member>`. The shard's `storable_url`
+and the member's name are percent-encoded. The stamp is a digest of the shard's size and its ETag or
+time. `L` marks a link: the bytes lie under another member's header.
 """
 
 import hashlib
@@ -20,6 +20,7 @@ from fsspec import AbstractFileSystem
 from .._errors import SampleError, ShardError, public_url
 from .._options import LARGEST_MEMBER
 from .._storage.access import Access
+from .._storage.identity import storable_url
 from .._storage.source import RangeFile, Source, Stat
 from .._storage.storage import Storage
 from .._storage.volumes import Volume, joined_url, volumes_of
@@ -41,7 +42,7 @@ def references_to(source: Source, members: Members) -> pa.StringArray:
     names = names_text(members.names)
     if pc.match_substring_regex(names, r"[^\w./~-]").true_count:
         names = pa.array([quote(name) for name in names.to_pylist()], pa.string())
-    shard = f"/{_stamp(source.stat())}/{quote(public_url(source.url), safe='')}/"
+    shard = f"/{_stamp(source.stat())}/{quote(storable_url(source.url), safe='')}/"
     offsets, sizes = (pa.array(n).cast(pa.string()) for n in (members.offset, members.size))
     marks = (
         pc.if_else(np.isin(members.start, list(members.links)), "L", "") if members.links else ""
@@ -145,7 +146,8 @@ _ANONYMOUS = Access()
 
 
 def _grant(shard: str) -> tuple[str, Access]:
-    """A load knows a cut archive only by its volumes."""
+    """A load knows a cut archive only by its volumes, and may have other queries by now."""
+    shard = shard if shard in grants else public_url(shard)
     granted = [grants[url] for url in volumes_of(shard) if url in grants]
     volumes = [volume for url, _ in granted if (volume := Volume.named(url))]
     if volumes and public_url(url := joined_url(volumes)) == shard:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
 
+from .._errors import public_url
 from .source import Source, Stat
 
 COMMIT = "[0-9a-f]{40}"
@@ -43,6 +44,12 @@ def unsigned(url: str) -> str:
 def address_of(url: str) -> str:
     """What all URLs of one file share. The Hub's tags are digests, so its revisions add nothing."""
     return _HUB_REVISION.sub(r"\1", unsigned(url))
+
+
+def storable_url(url: str) -> str:
+    """The URL without secrets. A digest stands for a query that may tell two files apart."""
+    public, query = public_url(url), unsigned(url).partition("?")[2]
+    return f"{public}?{digest(query)[:8]}" if query and "?" not in public else public
 
 
 def identity(source: Source, is_sure: bool = False) -> tuple[str, int | None, str | None]:

@@ -12,7 +12,7 @@ from .._threads import PARALLEL_REQUESTS, ordered_map, thread_count
 from .access import Access, protocol_of
 from .cache.copies import Downloaded, download
 from .cache.shards import CachedFile
-from .identity import COMMIT, identity
+from .identity import COMMIT, identity, storable_url
 from .local import LocalFile
 from .remote.file import RemoteFile
 from .remote.transport import Response, retried
@@ -88,7 +88,8 @@ class Storage:
 
     def grants(self, urls: Iterable[str]) -> dict[str, tuple[str, Access]]:
         """What it takes to open these files later, by the URLs that may be stored."""
-        return {public_url(url): (url, self.access) for url in urls if not is_local(url)}
+        remote, spellings = [url for url in urls if not is_local(url)], (public_url, storable_url)
+        return {spell(url): (url, self.access) for url in remote for spell in spellings}
 
     def names_in(self, folder: str) -> set[str] | None:
         """The names in a folder, from one listing. None where folders cannot be listed."""
@@ -112,11 +113,11 @@ class Storage:
 
         folder, _, name = url.rpartition("/")
         if folder not in self._hub_listings:
-            self._hub_listings[folder], may_change = {}, not re.search(f"@{COMMIT}/", url)
+            may_change = not re.search(f"@{COMMIT}/", url)
             # Asking for the file itself tells whether it is missing or private.
             with suppress(FileNotFoundError, HfHubHTTPError):
                 self._hub_listings[folder] = self._listing(folder, refresh=may_change)
-        entry = self._hub_listings[folder].get(name, {})
+        entry = self._hub_listings.setdefault(folder, {}).get(name, {})
         return entry.get("blob_id") or entry.get("xet_hash")  # A bucket has no blobs.
 
     def _listing(self, folder: str, **options: Any) -> dict[str, dict[str, Any]]:
