@@ -70,6 +70,16 @@ GROUPS = {
         Job("random-crop", "Random crop and flip to 224, torch batches of 256",
             ("photos",), resizers("random"), (HEAP,)),
     ),
+    "media": (
+        Job("speech", "24 kHz FLAC to 16 kHz, padded to 8 s, torch batches of 64",
+            ("speech",),
+            (*against("speech", "stock"),
+             *in_workers("speech_in_workers", "ours", "stock", "lhotse")),
+            (HEAP,)),
+        Job("video", "16 frames of each video at 224, torch batches of 8 (stock: torchcodec)",
+            ("videos",),
+            (Side("ours", "clips"), *in_workers("clips_in_workers", "ours", "stock")), (HEAP,)),
+    ),
     "core": (
         Job("build", "Cache build",
             FOUR,
@@ -195,6 +205,7 @@ GROUPS = {
 
 DEFAULT_GROUPS = (
     "resizing",
+    "media",
     "core",
     "pipelines",
     "network",

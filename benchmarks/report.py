@@ -9,6 +9,7 @@ from pathlib import Path
 from benchmarks.model import Job, Result
 
 PACKAGES = ("webdataset-builder", "datasets", "pyarrow", "webdataset", "torch", "jax", "ray")
+PACKAGES += ("av", "torchcodec", "lhotse")
 
 
 def machine() -> str:

@@ -21,6 +21,10 @@ DISTINCT_DICTS = 64
 SHARD_SIZE = 500_000_000
 LEAST_SIMILARITY = 0.9  # keeps a tenth of the samples
 CLIP_SIZE = 1_000_000
+CLIP_FRAMES = 16
+CLIP_BATCH = 8
+SPEECH_RATE = 16_000
+SPEECH_SAMPLES = 8 * SPEECH_RATE
 
 Row = Mapping[str, Any]
 
@@ -39,6 +43,8 @@ LAYOUTS = {
     "large": Layout(["jpg", "cls"], "cls", ["jpg", "cls"]),
     "arrays": Layout(["cls", "latent.npy"], "cls", ["cls", "latent.npy"]),
     "audio": Layout(["flac", "json"], "json", []),
+    "speech": Layout(["flac", "json"], "json", []),
+    "videos": Layout(["cls", "mp4"], "cls", []),
     "clips": Layout(["json", "mp4"], "json", []),
     "scored_clips": Layout(["json", "mp4"], "json", []),
 }
@@ -82,12 +88,24 @@ def count_batched(batches: Iterable[Row]) -> int:
 
 
 def count_resized(batches: Iterable[Row]) -> int:
-    """Count images, and make sure that every contender has made the same batch of them."""
+    return _count_alike(batches, "jpg", (3, SIDE, SIDE), 1)
+
+
+def count_speech(batches: Iterable[Row]) -> int:
+    return _count_alike(batches, "flac", (1, SPEECH_SAMPLES), 4)
+
+
+def count_clips(batches: Iterable[Row]) -> int:
+    return _count_alike(batches, "mp4", (CLIP_FRAMES, 3, SIDE, SIDE), 1)
+
+
+def _count_alike(batches: Iterable[Row], name: str, shape: tuple[int, ...], item_size: int) -> int:
+    """Count rows, and make sure that every contender has made the same tensors of them."""
     total = 0
-    for images in (batch["jpg"] for batch in batches):
-        if images.shape[1:] != (3, SIDE, SIDE) or images.element_size() != 1:
-            raise ValueError(f"a batch has the shape {images.shape} and the type {images.dtype}")
-        total += len(images)
+    for tensor in (batch[name] for batch in batches):
+        if tensor.shape[1:] != shape or tensor.element_size() != item_size:
+            raise ValueError(f"a batch has the shape {tensor.shape} and the type {tensor.dtype}")
+        total += len(tensor)
     return total
 
 

@@ -4,6 +4,7 @@ import io
 import json
 from collections.abc import Iterator
 
+import av
 import numpy as np
 import soundfile
 from PIL import Image, ImageDraw
@@ -121,18 +122,41 @@ def arrays(rng: np.random.Generator) -> Iterator[Sample]:
         yield {"cls": b"%d" % rng.integers(1000), "latent.npy": out.getvalue()}
 
 
-def audio(rng: np.random.Generator) -> Iterator[Sample]:
-    """Two to eight seconds of 16 kHz sound with a transcript."""
+def audio(rng: np.random.Generator, rate: int = 16_000) -> Iterator[Sample]:
+    """Two to eight seconds of sound with a transcript."""
     clips = []
     for _ in range(32):
-        t = np.arange(rng.integers(32_000, 128_000)) / 16_000
+        t = np.arange(rng.integers(2 * rate, 8 * rate)) / rate
         wave = 0.3 * np.sin(2 * np.pi * rng.uniform(90, 300) * t) + 0.01 * rng.normal(size=t.size)
         out = io.BytesIO()
-        soundfile.write(out, wave, 16_000, format="FLAC")
+        soundfile.write(out, wave, rate, format="FLAC")
         clips.append(out.getvalue())
     while True:
         meta = {"text": caption(rng, 15), "speaker": int(rng.integers(500))}
         yield {"flac": clips[rng.integers(len(clips))], "json": json.dumps(meta).encode()}
+
+
+def speech(rng: np.random.Generator) -> Iterator[Sample]:
+    """At the rate of LibriTTS and Emilia, so that it has to be resampled for recognition."""
+    return audio(rng, 24_000)
+
+
+def videos(rng: np.random.Generator) -> Iterator[Sample]:
+    """Four to eight seconds of H.264, 640 x 360 at 30 frames a second, that pan across a scene."""
+    files = []
+    for _ in range(6):
+        backdrop = np.asarray(Image.open(io.BytesIO(scene(rng, (1280, 720), 0.55))))
+        with av.open(out := io.BytesIO(), "w", "mp4") as container:
+            stream = container.add_stream("libx264", 30, {"preset": "veryfast"})
+            stream.width, stream.height = 640, 360
+            for n in range(rng.integers(120, 240)):
+                pixels = backdrop[n : n + 360, 2 * n : 2 * n + 640].copy()
+                pixels[100:260, n : n + 160] = backdrop[:160, 3 * n : 3 * n + 160]
+                container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels)))
+            container.mux(stream.encode(None))
+        files.append(out.getvalue())
+    while True:
+        yield {"cls": b"%d" % rng.integers(400), "mp4": files[rng.integers(len(files))]}
 
 
 def clips(rng: np.random.Generator) -> Iterator[Sample]:

@@ -17,15 +17,22 @@ from benchmarks import samples
 from benchmarks.contenders.pipelines import Pipelines, load_dataset
 from benchmarks.run import (
     BATCH,
+    CLIP_BATCH,
+    CLIP_FRAMES,
     LEAST_SIMILARITY,
+    LOADER_BATCH,
     LOADER_WORKERS,
     SHARD_SIZE,
     SIDE,
+    SPEECH_RATE,
+    SPEECH_SAMPLES,
     Run,
     count,
+    count_clips,
     count_decoded,
     count_indexed,
     count_resized,
+    count_speech,
     plain_dicts,
 )
 from webdataset_builder._cli.main import main
@@ -72,12 +79,36 @@ def _resizing(run: Run) -> Any:
     return stream.cast_column("jpg", image).with_format("torch")
 
 
+def _speech(run: Run) -> Any:
+    sound = webdataset_builder.Audio(SPEECH_RATE, duration=SPEECH_SAMPLES / SPEECH_RATE)
+    stream = _load(run.shards, split="train", streaming=True)
+    return stream.cast_column("flac", sound).with_format("torch")
+
+
+def _clips(run: Run) -> Any:
+    clip = webdataset_builder.Video(num_frames=CLIP_FRAMES, size=SIDE)
+    stream = _load(run.shards, split="train", streaming=True)
+    return stream.cast_column("mp4", clip).with_format("torch")
+
+
 class Ours(Pipelines):
     def resized(self, run: Run) -> int:
         return count_resized(_resizing(run).iter(BATCH))
 
     def resized_in_workers(self, run: Run) -> int:
         return count_resized(DataLoader(_resizing(run), BATCH, num_workers=LOADER_WORKERS))
+
+    def speech(self, run: Run) -> int:
+        return count_speech(_speech(run).iter(LOADER_BATCH))
+
+    def speech_in_workers(self, run: Run) -> int:
+        return count_speech(DataLoader(_speech(run), LOADER_BATCH, num_workers=LOADER_WORKERS))
+
+    def clips(self, run: Run) -> int:
+        return count_clips(_clips(run).iter(CLIP_BATCH))
+
+    def clips_in_workers(self, run: Run) -> int:
+        return count_clips(DataLoader(_clips(run), CLIP_BATCH, num_workers=LOADER_WORKERS))
 
     def similar(self, run: Run) -> int:
         return count_decoded(run, _similar(run))

@@ -11,17 +11,21 @@ import datasets
 import PIL.Image
 from torch.utils.data import DataLoader
 
-from benchmarks import crops
+from benchmarks import crops, decoders
 from benchmarks.run import (
     BATCH,
+    CLIP_BATCH,
     LOADER_BATCH,
     LOADER_WORKERS,
     SHUFFLE_BUFFER,
+    SPEECH_RATE,
     Run,
     count,
     count_batched,
+    count_clips,
     count_decoded,
     count_resized,
+    count_speech,
     is_even,
     is_similar,
     number,
@@ -30,6 +34,7 @@ from benchmarks.run import (
 
 # `datasets` and its dependencies import these on first use, which would put them on the clock.
 for module in (
+    "av",
     "datasets.packaged_modules.webdataset.webdataset",
     "fsspec.implementations.http",
     "jax.numpy",
@@ -85,6 +90,23 @@ class Pipelines:
         stream = self._load(run.shards, split="train", streaming=True).decode(False)
         stream = stream.map(lambda row: {"jpg": crops.pixels(run, row["jpg"]["bytes"])})
         return count_resized(DataLoader(stream, BATCH, num_workers=LOADER_WORKERS))
+
+    def speech(self, run: Run) -> int:
+        stream = self._stream(run).cast_column("flac", datasets.Audio(SPEECH_RATE))
+        stream = stream.map(
+            lambda row: {"flac": decoders.padded(row["flac"].get_all_samples().data)}
+        )
+        return count_speech(DataLoader(stream, LOADER_BATCH))
+
+    def speech_in_workers(self, run: Run) -> int:
+        stream = self._stream(run).decode(False)
+        stream = stream.map(lambda row: {"flac": decoders.speech(row["flac"]["bytes"])})
+        return count_speech(DataLoader(stream, LOADER_BATCH, num_workers=LOADER_WORKERS))
+
+    def clips_in_workers(self, run: Run) -> int:
+        stream = self._stream(run).decode(False)
+        stream = stream.map(lambda row: {"mp4": decoders.clip(row["mp4"]["bytes"])})
+        return count_clips(DataLoader(stream, CLIP_BATCH, num_workers=LOADER_WORKERS))
 
     def first_row(self, run: Run) -> int:
         return count_decoded(run, islice(self._stream(run), 1))

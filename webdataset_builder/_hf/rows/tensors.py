@@ -99,9 +99,8 @@ class Tensors:
                 items, lengths = array.flatten(), pc.list_value_length(array).to_pylist()
                 if _holds_numbers(items) and len(items):
                     numbers = self._formatter._tensorize(items.to_pylist())
-                    return [
-                        t if len(t) else [] for t in torch.split_with_sizes_copy(numbers, lengths)
-                    ]
+                    parts = torch.split_with_sizes_copy(numbers, lengths)
+                    return [part if len(part) else [] for part in parts]  # As in stock.
                 lists = in_lists(self.items(items, feature.feature), array)
                 is_text = items.type == pa.string()
                 return lists if is_text else list(map(self._formatter._consolidate, lists))
