@@ -5,7 +5,7 @@ import io
 import soundfile
 import soxr
 import torch
-from torchcodec import decoders, transforms
+from torchcodec.decoders import VideoDecoder
 
 from benchmarks.run import CLIP_FRAMES, SIDE, SPEECH_RATE, SPEECH_SAMPLES
 
@@ -20,10 +20,10 @@ def padded(samples: torch.Tensor) -> torch.Tensor:
 
 
 def clip(data: bytes) -> torch.Tensor:
-    """torchcodec neither scans the file, nor converts more of a frame than is kept."""
-    options = {"seek_mode": "approximate", "num_ffmpeg_threads": 1}
-    metadata = decoders.VideoDecoder(data, **options).metadata
-    side = min(metadata.height, metadata.width)
-    steps = [transforms.CenterCrop((side, side)), transforms.Resize((SIDE, SIDE))]
-    numbers = torch.linspace(0, metadata.num_frames - 1, CLIP_FRAMES).round().long()
-    return decoders.VideoDecoder(data, transforms=steps, **options).get_frames_at(numbers).data
+    """torch resizes bytes faster than torchcodec's own transforms do."""
+    video = VideoDecoder(data, seek_mode="approximate", num_ffmpeg_threads=1)
+    frames = video.get_frames_at(torch.linspace(0, len(video) - 1, CLIP_FRAMES).round().long()).data
+    height, width = frames.shape[2:]
+    side = min(height, width)
+    frames = frames.narrow(2, (height - side) // 2, side).narrow(3, (width - side) // 2, side)
+    return torch.nn.functional.interpolate(frames, (SIDE, SIDE), mode="bilinear", antialias=True)

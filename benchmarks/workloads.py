@@ -51,7 +51,7 @@ WORKLOADS = {
         Workload("arrays", samples.arrays, 4_000, tar_format=tarfile.GNU_FORMAT),
         Workload("audio", samples.audio, 4_000),
         Workload("speech", samples.speech, 4_000),
-        Workload("videos", samples.videos, 256),
+        Workload("videos", samples.videos, 128),
         Workload("text-gz", samples.text, 100_000, gzip=True),
         Workload("text-tiny", samples.text, 10_000, shards=1000, scales=False),
         Workload("text-10x", samples.text, 1_000_000),

@@ -178,6 +178,9 @@ def _opened(data: bytes, stream_index: int | None) -> Iterator[Any]:
 
 def _container(data: bytes) -> Any:
     options = {"format_whitelist": ",".join(FORMATS)}
+    if data.startswith(b"ftyp", 4):
+        # FFmpeg decodes some frames to learn about a file, but an MP4's header tells it all.
+        options["codec_whitelist"] = "none"
     return _av().open(io.BytesIO(data), container_options=options, metadata_errors="replace")
 
 
