@@ -9,7 +9,7 @@ import pytest
 import webdataset_builder
 from tests.servers import serve
 from tests.support import image_bytes, keys, ours, tar_bytes, text_members, write_tar
-from tests.writer.folders import members_in
+from tests.writer.folders import load, members_in
 
 
 def test_unsorted_compressed_shards_come_out_sorted_even_and_indexed(run, tmp_path):
@@ -112,6 +112,16 @@ def test_parquet_names_shards_and_not_their_paths(run, tmp_path):
         run("convert", *shards, "-o", tmp_path / "out", "--to", "parquet")
     table = pq.read_table(tmp_path / "out" / "data-train.parquet")
     assert table["__url__"].to_pylist() == ["0.tar", "1.tar"]
+
+
+@pytest.mark.parametrize("flags", [[], ["--to", "parquet"], ["--columns", "a=json.a,json,txt"]])
+def test_a_late_field_key_and_type_are_kept(run, tmp_path, flags):
+    members = {f"{n}.json": b'{"a":1}' for n in range(1001)}
+    members |= {"z.json": b'{"a":"x","b":2}', "z.txt": b"late"}
+    shard = write_tar(tmp_path / "in.tar", members, tarfile.USTAR_FORMAT)
+    assert run("convert", shard, "-o", tmp_path / "out", *flags).status == 0
+    *_, last = load(tmp_path / "out", streaming=True)
+    assert (last["json"], last["txt"]) == ({"a": "x", "b": 2}, "late")
 
 
 def test_a_key_of_two_shards_is_reported(run, tmp_path):

@@ -1,12 +1,16 @@
 import os
 import pty
+import signal
 import subprocess
 import sys
+import threading
+from collections import Counter
 from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 
+from tests.servers import Fault, is_shard, serve
 from tests.support import text_members, write_tar
 
 COMMAND = Path(sys.executable).with_name("webdataset-builder")
@@ -71,6 +75,31 @@ def test_progress_shows_only_on_a_terminal(run, tmp_path):
     os.close(terminal)
     assert b"Verifying" in os.read(screen, 4096)
     os.close(screen)
+
+
+@pytest.mark.parametrize(
+    "call", ["inspect", "verify", "index -o out", "convert -o out", "convert -o out --to parquet"]
+)
+def test_ctrl_c_ends_a_command_that_waits_for_a_silent_host(run, tmp_path, monkeypatch, call):
+    def fall_silent(request):
+        if is_shard(request) and request.method == "GET":
+            if not timer.ident:
+                timer.start()
+            return Fault(cut=600, stall=True)
+        return None
+
+    timer = threading.Timer(0.3, signal.pthread_kill, [threading.get_ident(), signal.SIGINT])
+    for number in range(2):
+        write_tar(tmp_path / "in" / f"{number}.tar", text_members(9))
+    monkeypatch.chdir(tmp_path)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with serve(tmp_path / "in") as server:
+        server.faults = fall_silent
+        status = run(*call.split(), "--num-threads", 2, server.url("{0,1}.tar")).status
+    signal.signal(signal.SIGINT, handler)
+    # A thread that had waited for its timeout would have asked again.
+    asked = Counter(r.path for r in server.requests if is_shard(r) and r.method == "GET")
+    assert (status, max(asked.values()), os.listdir()) == (130, 1, ["in"])
 
 
 def test_the_version(run):

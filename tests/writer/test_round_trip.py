@@ -4,6 +4,7 @@ import datetime
 import decimal
 import random
 
+import numpy as np
 import pytest
 from datasets import (
     Array2D,
@@ -16,11 +17,12 @@ from datasets import (
     LargeList,
     List,
     Value,
+    interleave_datasets,
 )
 
-from tests.support import image_bytes, sound_bytes
-from tests.writer.folders import exactly, load
-from webdataset_builder import write
+from tests.support import image_bytes, npy_bytes, ours, sound_bytes, write_tar
+from tests.writer.folders import exactly, load, members_in
+from webdataset_builder import SchemaError, write
 from webdataset_builder._hf.features.schemas import adopt
 from webdataset_builder._writer import rows as writer_rows
 
@@ -129,3 +131,37 @@ def test_rows_with_a_late_field_key_and_type(tmp_path, monkeypatch, streaming, s
     found = load(tmp_path / "out", streaming=streaming, infer_samples=1)
     assert exactly(map(present, found)) == exactly(map(present, rows))
     assert found.features["json"] == {"a": Value("int64"), "b": List({"c": Value("string")})}
+
+
+STEPS = {
+    "nothing": lambda ds: ds,
+    "format": lambda ds: ds.with_format("numpy"),
+    "map": lambda ds: ds.map(lambda row: {}),
+    "typed map": lambda ds: ds.map(lambda row: {}, features=ds.features),
+    "formatted map": lambda ds: ds.map(lambda row: {}, features=ds.features).with_format("numpy"),
+    "batched map": lambda ds: ds.map(lambda batch: {}, batched=True),
+    "filter": lambda ds: ds.filter(lambda row: True),
+    "shuffle": lambda ds: ds.shuffle(seed=0, buffer_size=2),
+    "removed": lambda ds: ds.remove_columns("__url__"),
+    "mixed": lambda ds: interleave_datasets([ds]),
+}
+
+
+@pytest.mark.parametrize("first", [{}, {"a.png": image_bytes()}], ids=["text", "media"])
+@pytest.mark.parametrize("step", STEPS)
+def test_a_stream_is_written_with_what_inference_did_not_see(tmp_path, step, first):
+    members = first | {"a.json": b'{"a":1}', "b.json": b'{"a":2,"b":[{"c":3}]}', "b.txt": b"late"}
+    members |= {"b.jpg": image_bytes(format="JPEG"), "b.flac": sound_bytes(), "b.cls": b"7"}
+    members |= {"b.npy": npy_bytes(np.ones(2, "f2")), "b.bin": b"\0", "c.json": b'{"a":3}'}
+    stream = ours(write_tar(tmp_path / "in.tar", members), streaming=True, infer_samples=1)
+    write(STEPS[step](stream), tmp_path / "out")
+    assert dict(members_in(tmp_path / "out")) == members
+    assert load(tmp_path / "out").features == ours(str(tmp_path / "in.tar")).features
+
+
+def test_a_stream_with_a_late_type_stops_with_the_remedy(tmp_path):
+    shard = write_tar(tmp_path / "in.tar", {"a.cls": b"1", "b.cls": b"word"})
+    with pytest.raises(SchemaError, match="infer_samples='all'"):
+        write(ours(shard, streaming=True, infer_samples=1), tmp_path / "out")
+    write(ours(shard, streaming=True, infer_samples="all"), tmp_path / "out")
+    assert [row["cls.txt"] for row in load(tmp_path / "out")] == ["1", "word"]

@@ -195,7 +195,7 @@ def _with_files(rows: Iterable[Row], media: list[str], read_file: ReadFile) -> I
     """Fetches the media that a row has only a URL or a reference for, many rows at a time."""
 
     def absent(row: Row) -> list[str]:
-        stored = {name: row[name] for name in media if type(row.get(name)) is dict}
+        stored = {name: row[name] for name in media if isinstance(row.get(name), dict)}
         paths = {n: v.get("path") for n, v in stored.items() if v.get("bytes", b"") is None}
         return [name for name, path in paths.items() if "://" in str(path)]
 
