@@ -159,3 +159,14 @@ def test_a_table_gets_only_the_files_of_its_own_folder(run, tmp_path, feature, p
     assert convert("own.png", "out").status == 0
     assert image_bytes(1) in members_in(tmp_path / "out")[0][1]
     assert sorted(os.listdir(tmp_path)) == ["in", "out", "private.png"]
+
+
+@pytest.mark.parametrize(
+    ("metadata", "message"),
+    [(b"name\na.png", "--key-rule first_dot"), (b"file_name\nb.png", "b.png', which does not")],
+)
+def test_wrong_metadata_are_named(run, tmp_path, metadata, message):
+    folder = fill(tmp_path / "in", images("a.png") | {"metadata.csv": metadata})
+    result = run("convert", folder, "-o", tmp_path / "out")
+    assert (result.status, message in result.err) == (1, True)
+    assert run("convert", folder, "-o", tmp_path / "out", "--key-rule", "first_dot").status == 0

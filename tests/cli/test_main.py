@@ -33,6 +33,7 @@ COMMAND = Path(sys.executable).with_name("webdataset-builder")
         (["inspect", "a.tar", "--infer-samples", "many"], "infer_samples"),
         (["inspect", "a.tar", "--preview", "a.tar"], "name of an image"),
         (["inspect", "a.tar", "--preview", "a.png"], "needs images"),
+        (["convert", "a.tar", "-o", "new", "--filter", "cls > 5"], "No sample is left"),
         (["convert", "a.tar", "-o", "."], "never overwritten"),
         (["convert", "a.tar", "-o", "a.tar"], "never overwritten"),
         (["convert", "a.tar", "-o", "new", "--shard-size", "big"], "500MB"),

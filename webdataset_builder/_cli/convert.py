@@ -145,16 +145,16 @@ class _Converter:
         check_split_names(splits)
         urls = {s: {url[len(folder) + 1 :]: url for url in each} for s, each in splits.items()}
         media = MediaFolder(folder, files, splits, load.storage)
-        if self._arguments.key_rule or not media.has_more_than_files:
+        if self._arguments.key_rule or not media.has_classes_or_metadata:
             _warn_of_unused(folder, filter(is_description, files))
             of_files = partial(Repacker.of_files, folder=folder, load=load)
             return self._copy(load.reader, load.options, urls, of_files)
         self._allow_only({"on_error"}, "a folder with classes or metadata, without --key-rule")
-        if not media.used:
+        if not media.metadata:
             names = [os.fsencode(name) for of_split in urls.values() for name in of_split]
             selection = load.reader.plan.selection
             refuse_parallel_folders(pa.array(names, pa.large_binary()), selection, folder)
-        counts = self._write(partial(gather_rows, media.splits(), read_file=media.read))
+        counts = self._write(lambda scratch: gather_rows(media.splits(), scratch, media.read))
         _warn_of_unused(folder, (file for file in files if file not in media.used))
         return counts
 

@@ -4,10 +4,10 @@ import posixpath
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain
 from typing import Any
 
 from .._corpus import warn_of_strays
+from .._errors import MissingShardError, SampleError
 from .._hf.exports import folder_features, listed_rows
 from .._hf.layout import splits_by_name
 from .._hf.write import TypedRows
@@ -20,6 +20,8 @@ Row = dict[str, Any]
 
 # By the conventions of the Hub, these describe the other files.
 _METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
+# In the last part of a name, readers end the key at a dot, and pass over leading underscores.
+_NOT_IN_KEY = re.compile(r"(\.|(?<![^/])__+)(?!.*/)")
 
 
 def is_description(url: str) -> bool:
@@ -38,84 +40,99 @@ def loose_splits(folder: str, files: Sequence[str]) -> Splits:
 
 
 class MediaFolder:
-    """Files of the commonest kind of media, with what class folders or metadata say of them.
+    """The files of the commonest kind of media, with what class folders or metadata say of them.
 
     `datasets` would drop the other files. Here `1.txt` beside `1.jpg` becomes a column of its row.
     """
 
     def __init__(self, folder: str, files: Sequence[str], splits: Splits, storage: Storage) -> None:
         self._folder, self._storage = folder, storage
-        kinds = {file: media_kind(_suffix(file)) for file in chain(*splits.values())}
-        [(self._kind, _)] = Counter(filter(None, kinds.values())).most_common(1) or [("", 0)]
-        self._media = {s: [f for f in each if kinds[f] == self._kind] for s, each in splits.items()}
-        self._metadata = [file for file in files if posixpath.basename(file) in _METADATA]
+        homes = {file: split for split in splits for file in splits[split]}
+        kinds = {file: media_kind(_suffix(file)) for file in homes}
+        self._kind = _commonest(filter(None, kinds.values()))
+        self._media = {file: homes[file] for file in homes if kinds[file] == self._kind}
+        """Each with its split."""
         self._others: dict[str, list[str]] = {}
         """The files of other kinds, by their path without the suffix."""
-        for file in (file for file, kind in kinds.items() if kind != self._kind):
-            self._others.setdefault(posixpath.splitext(file)[0], []).append(file)
-        self._classes = {} if self._metadata else _classes(self._media)
-        self.used = set(self._metadata)
+        for file in (file for file in homes if file not in self._media):
+            self._others.setdefault(_stem(file), []).append(file)
+        self.metadata = [file for file in files if posixpath.basename(file) in _METADATA]
+        self._classes = {} if self.metadata else _classes(self._media)
+        self.used = set(self.metadata)
         """The files that rows have been made of."""
 
     @property
-    def has_more_than_files(self) -> bool:
-        """False also where files such as `7.left.jpg` and `7.json` are plainly one sample."""
-        media = list(chain(*self._media.values()))
-        unpaired = self._others.keys() - {posixpath.splitext(file)[0] for file in media}
-        has_fields = not set(map(_key, media)).isdisjoint(
-            _key(self._others[s][0]) for s in unpaired
-        )
-        return bool(media and self._metadata) or bool(self._classes and not has_fields)
+    def has_classes_or_metadata(self) -> bool:
+        """Folders are no classes where files such as `7.left.jpg` and `7.json` are one sample."""
+        unpaired = self._others.keys() - set(map(_stem, self._media))
+        keys = {_key(self._others[stem][0]) for stem in unpaired}
+        has_classes = self._classes and keys.isdisjoint(map(_key, self._media))
+        return bool(has_classes or (self._media and self.metadata))
 
     def splits(self) -> dict[str, TypedRows]:
-        media = list(chain(*self._media.values()))
-        names = sorted(set(self._classes.values()))
-        # Under its commonest suffix, the column's members have the names that the files had.
-        [(column, _)] = Counter(map(_suffix, media)).most_common(1)
-        features = folder_features(self._kind, names)
-        listed: list[tuple[str, Row]] = []
-        if self._metadata:
-            files = [*media, *self._metadata]
+        labels = {name: n for n, name in enumerate(sorted(set(self._classes.values())))}
+        features = folder_features(self._kind, list(labels))
+        rows: dict[str, list[tuple[str, Row]]] = {split: [] for split in self._media.values()}
+        if self.metadata:
+            files = [*self._media, *self.metadata]
             features, listed = listed_rows(self._kind, files, self._storage.access)
-        features = {column if name == self._kind else name: f for name, f in features.items()}
-        numbers = {name: number for number, name in enumerate(names)}
-        splits = {}
-        for split, files in self._media.items():
-            own = set(files) if len(self._media) > 1 else None
-            rows = [(file, row) for file, row in listed if own is None or file in own]
-            # A split that no metadata mention, such as a test set, still has its files.
-            for file in () if rows else files:
-                label = {"label": numbers.get(self._classes.get(file, ""))} if names else {}
-                rows.append((file, {self._kind: file, **label}))
-            if rows:
-                splits[split] = TypedRows(self._keyed(rows, column), features)
-        return splits
+            for file, row in listed:
+                rows[self._media.get(file) or next(iter(rows))].append((file, row))
+        # A split that no metadata mention, such as a test set, still has its files.
+        unlisted = {split for split in rows if not rows[split]}
+        for file, split in self._media.items():
+            if split in unlisted:
+                label = {"label": labels.get(self._classes.get(file, ""))} if labels else {}
+                rows[split].append((file, {self._kind: file, **label}))
+        # Under their commonest suffix, the media keep their names as members.
+        names = {self._kind: _commonest(map(_suffix, self._media))}
+        features = {names.get(name, name): feature for name, feature in features.items()}
+        return {split: TypedRows(self._keyed(rows[split], names), features) for split in rows}
 
     def read(self, url: str) -> bytes:
         self.used.add(url)
-        return self._storage.source(url).read(0, None).tobytes()
+        try:
+            return self._storage.source(url).read(0, None).tobytes()
+        except MissingShardError:
+            cause = f"the metadata name the file {url!r}, which does not exist"
+            raise SampleError(cause, "Correct or remove its row") from None
 
-    def _keyed(self, rows: Iterable[tuple[str, Row]], column: str) -> Iterator[Row]:
+    def _keyed(self, rows: Iterable[tuple[str, Row]], names: dict[str, str]) -> Iterator[Row]:
+        """Each row with its key, its columns under these `names`, and the files beside its own."""
         keys: Counter[str] = Counter()
         for file, row in rows:
-            stem = posixpath.splitext(file)[0]
-            row = {column if name == self._kind else name: value for name, value in row.items()}
-            for other in self._others.get(stem, ()):
+            row = {names.get(name, name): value for name, value in row.items()}
+            for other in self._others.get(_stem(file), ()):
                 if _suffix(other) and _suffix(other) not in row:
                     row[_suffix(other)] = self.read(other)
-            # Readers end a key at a dot, and leave out a name that starts with two underscores.
-            key = re.sub(r"\.(?!.*/)|(?<![^/])__+(?!.*/)", "_", stem[len(self._folder) + 1 :])
+            key = _NOT_IN_KEY.sub("_", _stem(file)[len(self._folder) + 1 :]) or "no_file"
             keys[key] += 1
             yield {KEY: key if keys[key] == 1 else f"{key}~{keys[key]}", **row}
 
 
-def _classes(media: Splits) -> dict[str, str]:
-    """The class of each file, where files at one depth lie in folders of several names."""
-    classes = {file: file.split("/")[-2] for file in chain(*media.values())}
-    depths = {split: {file.count("/") for file in files} for split, files in media.items()}
-    varied = [depths[s] for s, files in media.items() if len(set(map(classes.get, files))) > 1]
-    labelled = [s for s in media if len(depths[s]) == 1 and depths[s] in varied]
-    return {file: classes[file] for split in labelled for file in media[split]}
+def _classes(splits: Mapping[str, str]) -> dict[str, str]:
+    """The class of each file, where files at one depth lie in folders of several names.
+
+    This is the rule of `imagefolder`, applied to each split, so that `train` and `test` are no
+    classes and a flat test set does not cost the other splits their labels.
+    """
+    depths: dict[str, set[int]] = {}
+    folders: dict[str, set[str]] = {}
+    for file, split in splits.items():
+        depths.setdefault(split, set()).add(file.count("/"))
+        folders.setdefault(split, set()).add(file.split("/")[-2])
+    of_classes = [
+        depths[split] for split in depths if len(depths[split]) == 1 < len(folders[split])
+    ]
+    return {file: file.split("/")[-2] for file in splits if depths[splits[file]] in of_classes}
+
+
+def _commonest(texts: Iterable[str]) -> str:
+    return next((text for text, _ in Counter(texts).most_common(1)), "")
+
+
+def _stem(url: str) -> str:
+    return posixpath.splitext(url)[0]
 
 
 def _suffix(url: str) -> str:

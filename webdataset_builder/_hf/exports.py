@@ -1,6 +1,5 @@
 """What the command line needs of `datasets`, which patches `open` and `os` here: no I/O."""
 
-import posixpath
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
@@ -11,8 +10,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from .._columns.paths import splits_of
-from .._errors import public_url
-from .._files.finding import shards_among
+from .._errors import SchemaError
 from .._index.shard import Shard
 from .._options import Options
 from .._storage.access import Access
@@ -45,7 +43,7 @@ def read_shards(
 ) -> dict[str, datasets.IterableDataset]:
     """A stream for each split, whose features hold every value."""
     given = options.by_name() | {"infer_samples": "all", "storage_options": access.storage_options}
-    return dict(WebDataset(data_files=files, info=card, **given).as_streaming_dataset())
+    return dict(WebDataset(data_files=_resolved(files), info=card, **given).as_streaming_dataset())
 
 
 class ParquetExport(WebDataset):
@@ -54,7 +52,7 @@ class ParquetExport(WebDataset):
     @classmethod
     def of(cls, files: Files, options: Options, access: Access, card: datasets.DatasetInfo) -> Self:
         given = options.by_name() | {"storage_options": access.storage_options}
-        return cls(data_files=files, dataset_name="data", info=card, **given)
+        return cls(data_files=_resolved(files), dataset_name="data", info=card, **given)
 
     def write(self, folder: str, shard_size: int, shows_progress: bool) -> dict[str, int]:
         """Returns the number of rows in each split."""
@@ -63,21 +61,10 @@ class ParquetExport(WebDataset):
         self.download_and_prepare(folder, file_format="parquet", max_shard_size=shard_size)
         return {str(name): split.num_examples for name, split in self.info.splits.items()}
 
-    def _split_generators(self, dl_manager: Any) -> list[datasets.SplitGenerator]:
-        splits = super()._split_generators(dl_manager)
-        self._names = {}
-        for split, files in zip(splits, self.config.data_files.values(), strict=True):
-            urls = shards_among(files, self._reader.storage)
-            # A remote shard is read from a copy, which has another name.
-            for shard, url in zip(split.gen_kwargs["shards"], urls, strict=True):
-                self._names[shard.url] = posixpath.basename(public_url(url))
-        return splits
-
     def _generate_tables(self, shards: list[Shard]) -> Iterator[tuple[Any, pa.Table]]:
-        urls, names = pa.array(self._names), pa.array(self._names.values())
         for key, table in super()._generate_tables(shards):
-            column = names.take(pc.index_in(table[URL], urls))
-            yield key, table.set_column(table.schema.get_field_index(URL), URL, column)
+            names = pc.replace_substring_regex(table[URL], "(?s).*/", "")
+            yield key, table.set_column(table.schema.get_field_index(URL), URL, names)
 
 
 def folder_features(kind: str, classes: list[str]) -> dict[str, Any]:
@@ -95,10 +82,12 @@ def listed_rows(
 
     Each row comes with the first file that it names.
     """
-    # These are no patterns, and resolving them as such would look at each file.
-    listed = internals.DataFilesDict(train=internals.DataFilesList(files, []))
     load = partial(datasets.load_dataset, f"{kind}folder", storage_options=access.storage_options)
-    stream = load(data_files=listed, split="train", streaming=True)
+    try:
+        stream = load(data_files=_resolved({"train": files}), split="train", streaming=True)
+    except ValueError as error:
+        remedy = "Correct them, or pass key_rule='first_dot' to take only the other files"
+        raise SchemaError(f"the metadata cannot be read: {error}", remedy) from error
 
     def first_path(row: Row) -> str:
         paths: list[str] = []
@@ -138,6 +127,11 @@ def read_parquet(
             splits[split] = rows.select_columns([*entries.values(), *keys]).rename_columns(renamed)
     streams = {str(split): rows.decode(False) for split, rows in splits.items()}
     return streams, set().union(*builder.config.data_files.values())
+
+
+def _resolved(files: Files) -> Any:
+    """`datasets` would take each name for a pattern, and look at each file in turn."""
+    return internals.DataFilesDict((s, internals.DataFilesList(files[s], [])) for s in files)
 
 
 def _nested(condition: tuple[str, str, Any], columns: Collection[str]) -> tuple[Any, ...]:

@@ -88,6 +88,8 @@ def write_folder(
         write_splits(splits, draft, shard_size, seed)
         # `datasets` refuses a card with an empty split.
         amounts = {name: (s.samples, s.size) for name, s in splits.items() if s.samples}
+        if not amounts:
+            raise ValueError("No sample is left to write. Check the input, and any filter.")
         card = card_text({name: f"{name}-*.tar" for name in amounts}, options, features, amounts)
         (draft.folder / "README.md").write_text(card, "utf-8")
     return {name: split.samples for name, split in splits.items()}
