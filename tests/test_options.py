@@ -1,6 +1,8 @@
 import pytest
 
-from webdataset_builder._options import parse_size
+from tests.servers import serve
+from tests.support import ours
+from webdataset_builder._options import OPTION_NAMES, parse_size
 
 
 def test_sizes():
@@ -12,3 +14,10 @@ def test_sizes():
 def test_what_is_no_size(size):
     with pytest.raises(ValueError, match="such as 500MB"):
         parse_size(size)
+
+
+@pytest.mark.parametrize("name", OPTION_NAMES)
+def test_every_option_is_checked_before_any_request(tmp_path, name):
+    with serve(tmp_path) as server, pytest.raises((ValueError, TypeError), match=name):
+        ours(server.url("a.tar"), **{name: 1.5})
+    assert not server.requests

@@ -142,8 +142,30 @@ def test_what_is_no_shard_is_called_what_it_is(tmp_path):
         ours(str(tmp_path / "a.wav"))
     with pytest.raises(FileNotFoundError, match="is a Parquet file"):
         ours(str(tmp_path / "a.parquet"))
-    with pytest.raises(FileNotFoundError, match="is a folder"):
+    with pytest.raises(FileNotFoundError, match="holds no tar shards"):
         ours(tmp_path)
+
+
+def test_load_takes_a_folder_with_its_splits(tmp_path, streaming):
+    folder = tmp_path / "org" / "repo"
+    for split in ("train", "test"):
+        write_tar(folder / split / "0.tar", {f"{split}.txt": b""})
+    expected = {"train": ["train"], "test": ["test"]}
+    assert keys_by_split(webdataset_builder.load(folder, streaming=streaming)) == expected
+    with serve_hub(tmp_path):
+        remote = webdataset_builder.load("hf://datasets/org/repo/", streaming=streaming)
+        assert keys_by_split(remote) == expected
+
+
+@pytest.mark.parametrize("beside", [[], ["*.tar"]])
+def test_a_pattern_that_matches_nothing_is_shown(tmp_path, beside):
+    write_tar(tmp_path / "0.tar", text_members(1))
+    patterns = [f"{tmp_path}/{name}" for name in [*beside, "no*"]]
+    with pytest.raises(FileNotFoundError, match=r"no\*'. Check the pattern"):
+        ours(patterns)
+    webdataset_builder.register()
+    with pytest.raises(FileNotFoundError, match=r"no\*'. Check the pattern"):
+        datasets.load_dataset("webdataset", data_files=patterns)
 
 
 def warnings_for(tmp_path, names, **options):

@@ -301,3 +301,18 @@ def test_an_indexed_stream_resumes_at_every_row(tmp_path, shard, small_parts, ve
     for number, _ in enumerate(dataset, 1):
         resumed.load_state_dict(dataset.state_dict())
         assert keys(resumed) == expected[number:]
+
+
+@pytest.mark.parametrize("filters", [None, [("json.n", "!=", 1)], [("__key__", "!=", "001")]])
+@pytest.mark.parametrize("media", ["embed", "reference"])
+def test_an_indexed_shard_that_is_cut_has_one_count(tmp_path, shard, media, filters):
+    sound = indexed_tar(tmp_path / "b.tar", clips(4, 2000))
+    path = Path(indexed_tar(tmp_path / "a.tar", clips(12, 2000)))
+    path.write_bytes(path.read_bytes()[: entries_of(path)[6][1][1] + 9])
+    options = {"media": media, "filters": filters, "on_error": "skip", "streaming": True}
+    options |= {"columns": ["json", "mp4"], "world_size": 2}
+    whole = [f"{n:03d}" for n in [*range(6), *range(4)] if not (filters and n == 1)]
+    for _ in range(2):
+        ranks = [ours([shard, sound], rank=rank, **options).decode(False) for rank in (1, 0)]
+        assert [len(rank) for rank in ranks] == [len(whole) // 2] * 2
+        assert [*keys(ranks[1]), *keys(ranks[0])] == whole

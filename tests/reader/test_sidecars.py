@@ -30,8 +30,8 @@ def shards(tmp_path):
 @pytest.fixture
 def scans(monkeypatch):
     """The shards that were scanned for an index to keep."""
-    scanned, scan = [], indexes.scan
-    monkeypatch.setattr(indexes, "scan", lambda s, names: scanned.append(s.url) or scan(s, names))
+    scanned, keep = [], indexes._keep
+    monkeypatch.setattr(indexes, "_keep", lambda p, s, i: scanned.append(s.url) or keep(p, s, i))
     return scanned
 
 
@@ -101,7 +101,7 @@ def test_one_pattern_serves_several_splits_by_name(tmp_path, shards):
     ("index_files", "error", "message"),
     [
         (["data/s0.idx"], ValueError, "each of the 3 shards"),
-        ([], ValueError, "each of the 3 shards"),
+        ([], ValueError, "index_files must be"),
         ({"test": "data/*.idx"}, ValueError, "test"),
         (7, ValueError, "index_files must be"),
         ([None] * 3, ValueError, "index_files must be"),

@@ -15,9 +15,9 @@ from typing import Any
 import pyarrow as pa
 
 from .._columns.types import Schema
-from .._corpus import Corpus, home_of
+from .._corpus import Corpus
 from .._errors import NotShardsError, WebDatasetError, public_url
-from .._files.patterns import files_in, find_files
+from .._files.patterns import files_in, find_files, home_of
 from .._hf import exports
 from .._hf.card import card_features, card_text, has_seen
 from .._hf.write import Gathered, gather_rows, write_folder

@@ -2,17 +2,19 @@
 
 import glob
 import os
+import posixpath
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 import bracex
 
-from .._errors import MissingShardError, public_url
+from .._errors import MissingShardError, NotShardsError, public_url
 from .._storage.access import Access, protocol_of
-from .._storage.names import ARCHIVE, is_shard
-from .._storage.storage import is_local
+from .._storage.names import ARCHIVE, is_shard, is_sidecar
+from .._storage.storage import is_local, path_of
 from .._storage.volumes import counters
 
 MOST_NAMES = 1_000_000
@@ -20,6 +22,7 @@ MOST_NAMES = 1_000_000
 # In a chain of fsspec, these name a file inside the one that follows the `::`.
 _WRAPPERS = ("zip", "tar", "gzip", "bz2", "xz", "zstd", "lz4", "libarchive", "dir")
 _ENDS_A_PATTERN = re.compile(rf"{ARCHIVE}[^/]*$", re.IGNORECASE)
+_HUB_ID = re.compile(r"(hf://datasets/)?((\w[\w.-]*)/[\w.-]+)(?:@([\w.-]+))?(?(1)/?)")
 _LETTERS = re.compile(r"\{([a-z]{2,3})\.\.([a-z]{2,3})\}")
 
 
@@ -77,6 +80,45 @@ def folder_of(pattern: str) -> str | None:
     if is_local(pattern):
         return _absolute(pattern) if os.path.isdir(_absolute(pattern)) else None
     return pattern.rstrip("/") if pattern.endswith("/") else None
+
+
+class Home(NamedTuple):
+    """The folder or repository that holds a whole dataset."""
+
+    folder: str
+    address: dict[str, str]
+    """The arguments by which `load_dataset` finds it. Empty where it cannot."""
+
+
+def home_of(patterns: Sequence[str]) -> Home | None:
+    if len(patterns) != 1:
+        return None
+    [pattern] = patterns
+    folder = folder_of(pattern)
+    if folder and path_of(folder):
+        folder = with_slashes(os.path.realpath(folder))  # As `datasets` spells it.
+        return Home(folder, {"path": folder})
+    if match := _HUB_ID.fullmatch(pattern):
+        protocol, name, owner, revision = match.groups()
+        # A mistyped local path is not sent to the Hub.
+        if protocol or not (os.path.exists(owner) or is_shard(name) or is_sidecar(name)):
+            address = {"path": name, "revision": revision} if revision else {"path": name}
+            return Home(f"hf://datasets/{'@'.join(address.values())}", address)
+    return Home(folder, {}) if folder else None
+
+
+def shards_in(folder: str, access: Access) -> list[str]:
+    files = files_in(folder, access)
+    if shards := list(filter(is_shard, files)):
+        return shards
+    if not files:
+        raise FileNotFoundError(f"The folder {public_url(folder)!r} is empty. Check the path.")
+    example = next((file for file in files if not file.endswith(".md")), files[0])
+    raise NotShardsError(
+        f"{public_url(folder)!r} holds no tar shards, but files such as "
+        f"{posixpath.basename(example)!r}. Make shards of its loose files or its Parquet files "
+        "with `webdataset-builder convert FOLDER -o OUT`."
+    )
 
 
 def files_in(folder: str, access: Access) -> list[str]:

@@ -4,30 +4,30 @@ import os
 import re
 from collections.abc import Mapping
 from functools import partial
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
 import datasets
 
-from .._errors import public_url
-from .._files.patterns import expand, folder_of, is_literal
-from .._options import OPTION_NAMES, Options
-from .._plan.draft import Draft
+from .._files.patterns import expand, folder_of, home_of, is_literal, shards_in
+from .._plan.draft import checked
 from .._storage.access import protocol_of
 from .._storage.remote.transport import retried
 from .._storage.storage import Storage
 from .._threads import PARALLEL_REQUESTS, ordered_map
 from . import internals
 from .config import access_with
-from .registry import registered
+from .layout import splits_by_name
+from .registry import every_pattern_matching, registered
 
 
 def load(data_files: Any, **kwargs: Any) -> Any:
     """`datasets.load_dataset("webdataset", data_files=data_files, **kwargs)` on our builder.
 
     Brace patterns such as `train-{000..146}.tar` are expanded, and URLs are checked in parallel.
+    One folder is loaded with its card and its splits, as by `load_dataset(folder)`.
     """
     if not data_files:
         raise ValueError(f"data_files must name at least one shard, not {data_files!r}")
@@ -35,10 +35,7 @@ def load(data_files: Any, **kwargs: Any) -> Any:
         data_files = [data_files]
     elif isinstance(data_files, Mapping):
         data_files = {s: list(p) if isinstance(p, tuple) else p for s, p in data_files.items()}
-    # A wrong option is refused before the first request, and what is costly to check is kept.
-    given = {name: kwargs[name] for name in OPTION_NAMES if kwargs.get(name) is not None}
-    checked = Draft(Options(**given)).options
-    kwargs |= {name: getattr(checked, name) for name in given}
+    kwargs = checked(kwargs)
     download_config = (kwargs.get("download_config") or datasets.DownloadConfig()).copy()
     download_config.storage_options.update(kwargs.get("storage_options") or {})
     if kwargs.get("token") is not None:
@@ -46,11 +43,20 @@ def load(data_files: Any, **kwargs: Any) -> Any:
     # A stream sees only these two. It also writes the token into the dict, which is now a copy.
     kwargs |= {"token": download_config.token, "storage_options": download_config.storage_options}
     base_path = Path(kwargs.get("data_dir") or "").expanduser().resolve().as_posix()
-    resolved = internals.DataFilesDict(
-        (split, _resolve(patterns, base_path, download_config))
-        for split, patterns in internals.sanitize_patterns(data_files).items()
-    )
+    splits = internals.sanitize_patterns(data_files)
+    listed = [os.fspath(pattern) for pattern in chain(*splits.values())]
+    is_alone = len(listed) == 1 and not (isinstance(data_files, Mapping) or kwargs.get("data_dir"))
     with registered():
+        if is_alone and folder_of(listed[0]) and (home := home_of(listed)):
+            shards = shards_in(home.folder, access_with(kwargs["token"], kwargs["storage_options"]))
+            if home.address:
+                return datasets.load_dataset(**home.address, **kwargs)
+            splits = splits_by_name(home.folder, shards)
+        with every_pattern_matching():
+            resolved = internals.DataFilesDict(
+                (split, _resolve(patterns, base_path, download_config))
+                for split, patterns in splits.items()
+            )
         return datasets.load_dataset("webdataset", data_files=resolved, **kwargs)
 
 
@@ -69,11 +75,6 @@ def _resolve(patterns: list[Any], base_path: str, download_config: Any) -> Any:
 
     files = internals.DataFilesList([], [])
     expanded = [_as_hub_url(url) for pattern in patterns for url in expand(pattern)]
-    if len(expanded) == 1 and folder_of(expanded[0]):
-        raise FileNotFoundError(
-            f"{public_url(expanded[0])!r} is a folder. Write a pattern such as 'folder/*.tar', or "
-            "keep its splits with `register()` and `datasets.load_dataset(folder)`."
-        )
     for threads, group in groupby(expanded, threads_for):
         urls = list(group)
         if threads:

@@ -8,7 +8,8 @@ import glob
 import re
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
@@ -24,6 +25,11 @@ Resolver = Callable[[str], list[str]]
 _lock = threading.Lock()
 _routes = Patches()
 _holders: set[object] = set()
+_must_match = ContextVar("must_match", default=False)
+
+
+class _Unmatched(Exception):
+    """`datasets` passes over a FileNotFoundError if the pattern holds a glob."""
 
 
 def register() -> None:
@@ -45,6 +51,18 @@ def registered() -> Iterator[None]:
         yield
     finally:
         _release(holder)
+
+
+@contextmanager
+def every_pattern_matching() -> Iterator[None]:
+    """For the patterns that a user gives as `data_files`. A card's patterns may match nothing."""
+    token = _must_match.set(True)
+    try:
+        yield
+    except _Unmatched as error:
+        raise FileNotFoundError(*error.args) from None
+    finally:
+        _must_match.reset(token)
 
 
 def _hold(holder: object) -> None:
@@ -70,15 +88,23 @@ def _route() -> None:
         _routes.set_item(getattr(tables, "_EXTENSION_TO_MODULE", {}), suffix, ("webdataset", {}))
         _routes.append(getattr(tables, "_MODULE_TO_EXTENSIONS", {}).get("webdataset", []), suffix)
         _routes.append(getattr(tables, "_ALL_ALLOWED_EXTENSIONS", []), suffix)
+    _routes.wrap("load:PackagedDatasetModuleFactory.get_module", _with_every_pattern)
     _routes.wrap("data_files:resolve_pattern", _resolve_with_braces)
     _routes.wrap("data_files:_get_data_files_patterns", _splits_without_sidecars)
     _routes.wrap("load:infer_module_for_data_files_list", _format_without_sidecars)
 
 
+def _with_every_pattern(stock: Stock, factory: Any) -> Any:
+    is_ours = factory.name == "webdataset" and factory.data_files is not None
+    with every_pattern_matching() if is_ours else nullcontext():
+        return stock(factory)
+
+
 def _resolve_with_braces(stock: Stock, pattern: str, *arguments: Any, **keywords: Any) -> Any:
     """A pattern of tars may be written as for webdataset."""
     is_ours = pattern.startswith("pipe:") or re.search(TAR, pattern)
-    if not is_ours or not re.search("{|::|^pipe:", pattern):
+    is_listing = is_ours and re.search("{|::|^pipe:", pattern)
+    if not (is_listing or _must_match.get()):
         return stock(pattern, *arguments, **keywords)
 
     def files_of(name: str) -> list[str]:
@@ -88,16 +114,15 @@ def _resolve_with_braces(stock: Stock, pattern: str, *arguments: Any, **keywords
             return []
 
     # The braces may be part of a file's name.
-    if not re.search("::|^pipe:", pattern) and (files := files_of(pattern)):
+    if is_listing and not re.search("::|^pipe:", pattern) and (files := files_of(pattern)):
         return files
-    if (names := expand(pattern)) == [pattern]:
-        return stock(pattern, *arguments, **keywords)
     files = []
-    for name in names:
+    for name in expand(pattern) if is_listing else [pattern]:
         if not (found := files_of(name)):
-            # `datasets` passes over a FileNotFoundError if the pattern holds a glob.
-            kind = ValueError if glob.has_magic(pattern) else FileNotFoundError
-            raise kind(f"No file was found for {public_url(name)!r}. Check the pattern.")
+            is_passed_over = glob.has_magic(pattern) and name != pattern
+            kind = ValueError if is_passed_over else FileNotFoundError
+            cause = f"No file was found for {public_url(name)!r}. Check the pattern."
+            raise _Unmatched(cause) if _must_match.get() else kind(cause)
         files += found
     return files
 

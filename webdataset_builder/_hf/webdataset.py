@@ -18,7 +18,7 @@ from .._errors import WebDatasetError
 from .._index import references
 from .._index.shard import Shard
 from .._options import FORMAT_OPTIONS, OPTION_NAMES, Options
-from .._plan.draft import Draft
+from .._plan.draft import Draft, checked
 from .._reader.counts import known_count
 from .._storage.storage import path_of
 from .._stream.stream import Stream
@@ -46,6 +46,7 @@ from .features.schemas import (
 )
 from .install import install
 from .rows.values import as_torch
+from .user_code import user_code
 
 CACHE_FORMAT = "webdataset-builder-1"
 
@@ -66,9 +67,7 @@ class WebDataset(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
         self.card = copy.deepcopy(kwargs.get("info")) or datasets.DatasetInfo()
         self._is_name_due = self._may_rename = False
         # Once, and before the parent keeps its arguments: a filter may hold millions of keys.
-        subset = {n: kwargs[n] for n in ("filters", "join", "join_on") if kwargs.get(n) is not None}
-        checked = Draft(Options(**subset)).options if subset else None
-        super().__init__(*args, **kwargs | {name: getattr(checked, name) for name in subset})
+        super().__init__(*args, **checked(kwargs))
         if self.config.media == "reference":
             require_embedding()
         self._connect(self)
@@ -249,7 +248,7 @@ class WebDataset(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
     def _shaping(self) -> tuple[object, ...]:
         """The options and the side data that the rows depend on."""
         draft, config, stamps = self._draft, self.config, None
-        shaping = config.cache_shaping(), list(config.columns or ())
+        shaping = config.cache_shaping(), list(config.columns or ()), *user_code(config.decoders)
         if not (config.filters or config.join):
             return shaping
         if draft.joins:

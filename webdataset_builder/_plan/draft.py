@@ -20,7 +20,7 @@ from .._columns.paths import splits_of, starts_of
 from .._columns.selection import Feed, Lift, Selection
 from .._columns.types import NULL, Schema, is_media
 from .._errors import SchemaError
-from .._options import Columns, Join, Options
+from .._options import OPTION_NAMES, Columns, Join, Options
 from .._subset.filter import Filter
 from .._subset.judge import Judge, Required, cannot_test_media
 from .._subset.side_files import joins_in
@@ -255,6 +255,16 @@ class Draft:
         }
         settings["columns"] = digest([sorted(selected), sorted(listed), *self.join_settings])
         return settings | ({"filters": self.filter.digest[:16]} if self.filter else {})
+
+
+def checked(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Refuses a wrong option among the arguments. A large filter or side table is prepared once."""
+    given = {name: arguments[name] for name in OPTION_NAMES if arguments.get(name) is not None}
+    options = Options(**given)
+    options.validate()
+    # What `columns` mean may depend on the `decoders` of a card, which is yet to be read.
+    options = Draft(replace(options, columns=None)).options
+    return {**arguments, **{n: getattr(options, n) for n in ("filters", "join") if n in given}}
 
 
 def digest(values: Sequence[Any]) -> str:
