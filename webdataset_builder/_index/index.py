@@ -54,6 +54,11 @@ class Index:
         """Whether a member can be read at its offset, which in a compressed file it cannot."""
         return bool(self.copy) or not self.listing.compressed
 
+    def overruns(self, source: Source) -> bool:
+        """Whether the shard is too short for the listed members and the end of a tar."""
+        size = source.stat().size
+        return size is not None and bool(size <= self.ends[-1])
+
     def offsets(self, samples: Samples) -> Ints:
         """Where each sample lies, or would if the shard were in order."""
         if self.is_in_order:

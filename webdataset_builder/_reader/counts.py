@@ -138,6 +138,9 @@ def _kept(reader: Reader, shard: Shard) -> tuple[Index, Samples]:
         # The sidecar is read afresh: every rank must count alike, whatever it has read so far.
         copies = stack if judge and judge.reads_members else None
         index = reader.indexes.from_sidecar(shard) or reader.indexes.kept(source, copies)
+        may_be_cut = reader.plan.on_error == "skip" and index.has_places
+        if index.stored and may_be_cut and index.overruns(source):
+            index = index.stored.correction(source)
         if index.damage and reader.plan.on_error == "raise":
             raise index.damage
         samples = reader.kept(shard, index, source)

@@ -178,7 +178,7 @@ class _Fetch:
         """Only the range past the last listed member may be short, and it must reach the end."""
         end, short = self._index.ends[-1], ranges.size() - len(data)
         is_end = len(ranges.stops) > 0 and ranges.stops[-1] > end
-        if is_end != (short > 0) or short >= TAIL or _is_cut(self._file, self._index):
+        if is_end != (short > 0) or short >= TAIL or self._index.overruns(self._file):
             raise IndexMismatch
         stops = np.append(ranges.stops[:-1], ranges.stops[-1:] - short)
         return headers_in(data, Ranges(ranges.starts, stops), is_end)
@@ -196,18 +196,13 @@ def _following(index: Index, samples: Samples, number: int) -> Position | None:
     return Position(sample=number) if number < len(samples) or index.damage else None
 
 
-def _is_cut(source: Source, index: Index) -> bool:
-    size = source.stat().size
-    return size is not None and bool(size <= index.ends[-1])
-
-
 def _can_check_in_parts(source: Source, index: Index) -> bool:
     """Whether the index can be checked as each part is read. If not, the shard is scanned."""
     gaps = index.by_offset.offset - index.ends[:-1]
     if (gaps < BLOCK).any():  # Members that share their bytes are links, with headers elsewhere.
         return False
     if source.seeks_freely:
-        return index.is_in_order and index.listing.named and not _is_cut(source, index)
+        return index.is_in_order and index.listing.named and not index.overruns(source)
     # Without names, disorder shows only as samples of several kinds that are mostly one member.
     samples = index.samples
     seems_unsorted = len(samples.fields) > 1 and 2 * len(samples.members) < 3 * len(samples)

@@ -223,7 +223,7 @@ class Reader:
             return shard.index
         if cursor.start.offset is not None:
             return None
-        if needs_places and not shard.sidecar and is_compressed(source):
+        if needs_places and is_compressed(source):
             raise _no_places()
         index = self.indexes.get(shard, source, shard.is_covered_by(cursor.span))
         if needs_places and not (index and index.has_places):
