@@ -1,4 +1,11 @@
-"""Indexes as bytes: DALI's text format, which users share, and the one we keep in the cache."""
+"""Indexes as bytes: DALI's text format, which users share, and the one we keep in the cache.
+
+DALI's first line holds the version and the number of lines that follow, one for each sample. A
+member is its suffix, the offset of its data, its size and, in v1.2, its name. Nothing is escaped.
+
+    v1.2 1
+    jpg 512 3 a.jpg cls 1536 1 a.cls
+"""
 
 import codecs
 import zlib
@@ -105,7 +112,10 @@ def dali_lines(samples: Samples) -> bytes:
 
 
 def write_kept_index(listing: Listing) -> bytes:
-    """An Arrow IPC stream of name, offset, size and kind, then its CRC-32. No option enters it."""
+    """An Arrow IPC stream of one batch, then its CRC-32. No option enters it.
+
+    A link has the offset and size of its target. The index of a compressed shard only counts.
+    """
     members = listing.members
     batch = pa.record_batch(
         {"name": members.names, "offset": members.offset, "size": members.size},
