@@ -79,6 +79,60 @@ def test_both_paths_agree_with_arrow(filters):
     assert (passes.nonzero()[0].tolist(), quick.nonzero()[0].tolist(), reasons) == (due, due, {})
 
 
+@pytest.mark.parametrize("as_expression", [False, True])
+def test_none_is_compared_as_python_does(mode, as_expression):
+    members, score = objects({"score": 1}, {"score": None}, {}), pc.field("json", "score")
+    for sign, expression, due in [("==", score == None, "12"), ("!=", score != None, "0")]:  # noqa: E711
+        filters = expression if as_expression else [("json.score", sign, None)]
+        assert keys(mode.rows(members, filters=filters)) == list(due)
+
+
+def test_is_in_follows_skip_nulls(stream):
+    for skips, due in [(False, ["0", "1"]), (True, ["0"])]:
+        filters = pc.is_in(pc.field("json", "n"), pa.array([1, None]), skip_nulls=skips)
+        assert keys(stream.rows(objects({"n": 1}, {"n": None}, {"n": 2}), filters=filters)) == due
+
+
+@pytest.mark.parametrize("place", ["json.hash", "hash", "cls"])
+def test_integers_of_any_size_are_compared_exactly(stream, place):
+    hashes = [5, 2**63 + 1, 2**63 + 2] + ([] if place == "hash" else [-1, 2**100])
+    members = [(f"{n}.cls", b"%d" % each) for n, each in enumerate(hashes)]
+    members = sorted(members + objects(*({"hash": each} for each in hashes)))
+    side = pa.table({"key": list("012"), "hash": pa.array(hashes[:3], pa.uint64())})
+    for sign, value, holds in [
+        ("==", 2**63 + 1, lambda n: n == 2**63 + 1),
+        (">", 7, lambda n: n > 7),
+        (">", 2.0**63, lambda n: n > 2.0**63),
+        ("<", 2**100, lambda n: n < 2**100),
+        ("in", [5, 2**63 + 2], lambda n: n in (5, 2**63 + 2)),
+        ("not in", [-1, 2**63 + 1, 2**100], lambda n: n in (5, 2**63 + 2)),
+    ]:
+        rows = stream.rows(members, join=side, filters=[(place, sign, value)], columns=["json"])
+        assert keys(rows) == [str(n) for n, each in enumerate(hashes) if holds(each)], (sign, value)
+
+
+@pytest.mark.parametrize("written", ["./caf\xe9", "cafe\u0301", "caf\xe9"])
+def test_a_key_is_equal_to_itself_in_another_spelling(stream, written):
+    members = {f"{written}.txt": b"", "other.txt": b""}
+    for asked in ("caf\xe9", "./cafe\u0301"):
+        for sign, value in [("==", asked), ("in", [asked])]:
+            assert keys(stream.rows(members, filters=[("__key__", sign, value)])) == [written]
+        for filters in ([("__key__", "not in", {asked})], pc.field("__key__") != asked):
+            assert keys(stream.rows(members, filters=filters)) == ["other"]
+
+
+def test_a_filter_may_empty_a_split_whose_json_has_a_null(tmp_path, streaming):
+    value = {"note": None, "more": [{"note": None}]}
+    files = {
+        split: write_tar(tmp_path / f"{split}.tar", objects(value | {"score": score}))
+        for split, score in [("train", 0.9), ("test", 0.1)]
+    }
+    splits = ours(files, split=None, streaming=streaming, filters=GOOD)
+    assert (keys(splits["train"]), list(splits["test"])) == (["0"], [])
+    assert splits["test"].features == splits["train"].features
+    assert list(splits["test"].map(dict).shuffle(seed=0)) == []
+
+
 def test_the_lookup_agrees_with_a_dict():
     known = [b"", b"\0", b"\0\0", *(b"%0*d" % (n % 23, n) for n in range(1, 70_000))]
     asked = [*known[::7], b"\0\0\0", b"x", known[22] + b"\0"]
@@ -139,6 +193,7 @@ def test_damaged_and_unsorted_shards(stream):
         ([("png", "==", 0)], "it is media"),
         ([("json.score", ">", "0.3")], "cannot test json.score = "),
         ([("__key__", "in", [12])], "cannot test __key__ = '000"),
+        ([("json.score", "<", None)], "with None only by == and !="),
         ([("json.score", "~", 0)], "the operator must be one of"),
         ([("__key__", "in", "0001")], "takes a list or a set"),
         ("json.score > 0", "filters must be a list"),

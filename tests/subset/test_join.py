@@ -4,10 +4,13 @@
 
 import gzip
 import json
+import re
 import shutil
+import warnings
 from datetime import datetime
 from decimal import Decimal
-from itertools import islice
+from glob import glob
+from itertools import islice, product
 
 import datasets
 import numpy as np
@@ -18,7 +21,7 @@ import pytest
 from tests.reader.routes import cached, mode, stream  # noqa: F401
 from tests.servers import serve, serve_hub
 from tests.support import image_bytes, keys, npy_bytes, ours, write_tar
-from webdataset_builder import SampleError, SchemaError, ShardError
+from webdataset_builder import Join, SampleError, SchemaError, ShardError
 from webdataset_builder._cli.main import main
 
 
@@ -175,17 +178,20 @@ def test_counting_by_a_side_column_reads_neither_the_shard_nor_other_columns(tmp
         assert not any(ranges), ranges
 
 
-def test_parquets_own_types_arrive_exactly(stream):
+def test_parquets_own_types_arrive_exactly(mode, tmp_path):
     columns = {
         "word": pa.array(["a"]).dictionary_encode(),
         "when": pa.array([datetime(2020, 1, 2)], pa.timestamp("ms")),
         "price": [Decimal("1.10")],
         "large": pa.array([2**64 - 1], pa.uint64()),
+        "counts": pa.array([[("a", 1)]], pa.map_(pa.string(), pa.int8())),
         "nested": [{"none": None, "tags": [], "n": 2**60}],
     }
     table = pa.table({"key": ["000"], **columns})
-    [row] = stream.rows(texts([0]), join=table, filters=[("when", "<", datetime(2021, 1, 1))])
-    assert {name: row[name] for name in columns} == table.drop_columns("key").to_pylist()[0]
+    files = parquet_files(tmp_path / "side", table)
+    [row] = mode.rows(texts([0]), join=files, filters=[("when", "<", datetime(2021, 1, 1))])
+    due = table.drop_columns("key").to_pylist()[0] | {"counts": [{"key": "a", "value": 1}]}
+    assert {name: row[name] for name in columns} == due
 
 
 def test_side_files_on_the_hub_cost_no_request_until_they_are_read(tmp_path):
@@ -213,3 +219,174 @@ def test_a_count_file_and_a_side_file_save_the_scan_of_a_remote_shard(tmp_path):
         assert [len(ds) for ds in ranks] == [3, 3]
         assert not [r for r in server.requests if r[:2] == ("GET", "/shard-1.tar")]
         assert keys(ranks[0]) + keys(ranks[1]) == [f"{n:03d}" for n in range(2, 8)]
+
+
+# Joins are by key
+
+
+def by_rank(count, numbers):
+    return [side(n for n in numbers if n % count == rank) for rank in range(count)]
+
+
+@pytest.mark.parametrize(("files", "stem"), [(2, "shard-"), (2, "rank-"), (3, "rank-")])
+def test_a_row_is_found_in_any_file(mode, tmp_path, files, stem):
+    paths = [tmp_path / f"{stem}{number}.parquet" for number in range(files)]
+    for table, path in zip(by_rank(files, set(range(8)) - {5}), paths, strict=True):
+        pq.write_table(table, path)
+    for join in (paths, paths[::-1], str(tmp_path / "*.parquet")):
+        captions = mode.column("caption", *SHARDS, join=join, infer_samples=1)
+        assert captions == [None if n == 5 else f"new {n}" for n in range(8)]
+
+
+def test_ranks_count_alike_by_files_that_were_written_by_rank(stream, tmp_path):
+    options = {"join": parquet_files(tmp_path / "side", *by_rank(2, range(1, 8))), "world_size": 2}
+    options |= {"missing": "skip", "filters": [("score", "!=", 6)], "infer_samples": 1}
+    ranks = [stream.load(*SHARDS, rank=rank, **options) for rank in range(2)]
+    assert [len(ds) for ds in ranks] == [3, 3]
+    assert keys(ranks[0]) + keys(ranks[1]) == ["001", "002", "003", "004", "005", "007"]
+
+
+def test_keys_that_restart_in_each_shard_take_no_row_of_another(mode, tmp_path):
+    files = parquet_files(tmp_path / "side", side([0, 1], n=[0] * 2), side([1, 2], n=[1] * 2))
+    shards = [texts(range(3))] * 2
+    assert mode.column("n", *shards, join=files) == [0, 0, None, None, 1, 1]
+
+
+def test_a_key_in_two_files_is_refused(stream, tmp_path):
+    files = parquet_files(tmp_path / "side", side([0]), side([1, 2]), side([2]))
+    with pytest.raises(SchemaError, match="two side files have the key '002'"):
+        stream.load(texts(range(3)), join=sorted(glob(files))[::-1])
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_files_of_different_tables_name_the_join_of_several(mode, tmp_path, shards):
+    tables = (side(range(8)).select(["key", name]) for name in ("caption", "score"))
+    paths = [tmp_path / f"{name}.parquet" for name in "ab"]
+    for table, path in zip(tables, paths, strict=True):
+        pq.write_table(table, path)
+    with pytest.raises(SchemaError, match=r"\['(caption|score)'\].*Join\(first\), Join\(second\)"):
+        mode.load(*SHARDS[:shards], join=paths, infer_samples=1)
+    rows = mode.rows(*SHARDS[:shards], join=list(map(Join, paths)), filters=[("score", "==", 3)])
+    assert rows == [{"txt": "old 3", "caption": "new 3", "score": 3, "__key__": "003"}]
+
+
+@pytest.mark.parametrize("suffix", ["", ".txt"])
+def test_a_key_is_equal_to_itself_in_another_spelling(stream, suffix):
+    for in_tar, in_side in product(["./caf\xe9", "cafe\u0301", "caf\xe9"], repeat=2):
+        table = pa.table({"key": [in_side + suffix], "n": [1]})
+        assert stream.column("n", {f"{in_tar}.txt": b""}, join=table) == [1]
+
+
+@pytest.mark.parametrize("files", [1, 2, 3])
+@pytest.mark.parametrize("near", ["D/b", "d\\b", "d/b ", ".\\d\\b", "d/b.TXT"])
+def test_a_key_that_nearly_matches_is_shown(stream, tmp_path, near, files):
+    rows = [{"key": key, "n": 1} for key in ("d/a", "d/c", near)]
+    tables = (pa.Table.from_pylist(rows[number::files]) for number in range(files))
+    join = parquet_files(tmp_path / "side", *tables)
+    with pytest.raises(SchemaError, match=f"{re.escape(repr(near))}, which never .* 'd/b"):
+        stream.rows({"d/a.txt": b""}, {"d/c.txt": b"", "d/b.txt": b""}, join=join, infer_samples=1)
+
+
+def test_keys_that_differ_by_case_are_different_samples_if_both_exist(stream):
+    members = {"a.txt": b"", "A.txt": b"", "b.txt": b"", "B.txt": b""}
+    table = pa.table({"key": ["A", "a", "b"], "n": [1, 2, 3]})
+    assert stream.column("n", members, join=table) == [2, 1, 3, None]
+
+
+@pytest.mark.parametrize("name", ["shard-1.jsonl", "shard-1.csv", "shard-1.parquet"])
+def test_an_empty_file_is_named_unless_its_shard_is_empty(mode, tmp_path, name):
+    (full := tmp_path / "shard-0.jsonl").write_text('{"key": "000", "n": 1}')
+    (empty := tmp_path / name).touch()
+    if name.endswith("parquet"):
+        pq.write_table(pa.table({"key": ["x"], "n": [1]})[:0], empty)
+    for shards, join in [(SHARDS, [full, empty]), (SHARDS, empty), (SHARDS[:1], [full, empty])]:
+        with pytest.raises(SchemaError, match=f"{name}' is empty"):
+            mode.rows(*shards, join=join, missing="skip")
+    assert mode.column("n", texts([0]), [], join=[full, empty]) == [1]
+    assert mode.column("n", [], texts([0]), join=[empty, full]) == [1]
+
+
+def test_only_a_side_row_or_a_named_column_is_missing(mode):
+    members, table = [*texts(range(3)), ("002.cls", b"1")], side([0, 2])
+    assert keys(mode.rows(members, join=table, missing="skip")) == ["000", "002"]
+    assert keys(mode.rows(members, join=table, missing="skip", columns=["cls"])) == ["002"]
+
+
+def test_a_late_field_is_not_required_of_earlier_samples(mode):
+    members = [*((f"{n:04d}.txt", b"") for n in range(1500)), ("1499.cls", b"1")]
+    with warnings.catch_warnings(action="ignore"):
+        assert len(mode.rows(members, missing="skip")) == 1500
+
+
+# Join
+
+
+def described(*values):
+    """Samples with a text, and with these objects as their JSON."""
+    objects = [(f"{n:03d}.json", json.dumps(value).encode()) for n, value in enumerate(values)]
+    return sorted(texts(range(len(values))) + objects)
+
+
+def test_a_join_matches_a_value_that_need_not_be_selected(mode):
+    members = described({"uid": "b"}, {"uid": 7}, {}, {"uid": "b"}, {"uid": "c"})
+    table = pa.table({"id": ["7", "b"], "n": [1, 2], "more": [{"x": 3}, {"x": 4}]})
+    join = Join(table, on="id", key="json.uid", columns={"number": "n", "x": "more.x"})
+    rows = mode.rows(members, join=join, columns=["txt"])
+    assert [list(row) for row in rows[:1]] == [["txt", "number", "x", "__key__"]]
+    assert [row["x"] for row in rows] == [4, 3, None, 4, None]
+    assert keys(mode.rows(members, join=join, missing="skip")) == ["000", "001", "003"]
+    assert keys(mode.rows(members, join=join, filters=[("number", ">", 1)])) == ["000", "003"]
+
+
+def test_a_value_that_is_no_key_follows_on_error(stream):
+    members = described({"uid": "a"}, {"uid": [1]}, {"uid": "a"})
+    join = Join(pa.table({"key": ["a"], "n": [1]}), key="json.uid")
+    with pytest.raises(SchemaError, match=r"key '001': json\.uid = \[1\] is no key"):
+        stream.rows(members, join=join)
+    assert keys(stream.rows(members, join=join, on_error="skip")) == ["000", "002"]
+
+
+def test_a_join_replaces_the_values_that_it_has(mode):
+    members = [*texts(range(3)), ("003.cls", b"3"), ("004.cls", b"4")]
+    table = pa.table({"key": ["001", "002", "003"], "better": ["new 1", None, "new 3"]})
+    join = Join(table, columns={"txt": "better"}, replace=True)
+    due = ["old 0", "new 1", "old 2", "new 3"]
+    assert mode.column("txt", members, join=join) == [*due, None]
+    assert mode.column("text", members, join=join, columns={"text": "txt"}, missing="skip") == due
+    for text, passing in [("new 1", ["001"]), ("old 1", []), ("old 2", ["002"])]:
+        assert keys(mode.rows(members, join=join, filters=[("txt", "==", text)])) == passing
+
+
+def test_several_joins_resume_and_have_their_own_caches(stream):
+    members = described(*({"uid": n % 2} for n in range(6)))
+    names = pa.table({"key": [0, 1], "name": ["even", "odd"]})
+    url = stream.write(members, "one")
+
+    def load(column="name", **options):
+        joins = [Join(side(range(5))), Join(names, key="json.uid", columns={column: "name"})]
+        return ours(url, join=joins, missing="skip", **options)
+
+    assert load()["name"] == load("parity")["parity"] == ["even", "odd"] * 2 + ["even"]
+    ds, again, other = (load(n, streaming=True, shuffle=3) for n in ("name", "name", "parity"))
+    first = keys(islice(ds, 2))
+    again.load_state_dict(ds.state_dict())
+    assert sorted(first + keys(again)) == [f"{n:03d}" for n in range(5)]
+    with pytest.raises(ValueError, match="other columns"):
+        other.load_state_dict(ds.state_dict())
+        next(iter(other))
+
+
+@pytest.mark.parametrize(
+    ("join", "message"),
+    [
+        (lambda: Join(7), "The source of a Join must be"),
+        (lambda: Join(side([0]), replace="yes"), "replace must be True or False"),
+        (lambda: Join(side([0]), columns=["scor"]), "'scor', which its side does not offer"),
+        (lambda: Join(side([0]), key="json.id"), "a sample's json.id is None"),
+        (lambda: Join(side([0]), key="json.uid"), "holds '000', and a sample's json.uid is 'a'"),
+        (lambda: [Join(side([0])), Join(side([0]))], "both the side table and the side table"),
+    ],
+)
+def test_a_wrong_join_is_refused_at_the_load(stream, join, message):
+    with pytest.raises(ValueError, match=message):
+        stream.load(described({"uid": "a"}), join=join())

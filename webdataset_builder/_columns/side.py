@@ -95,7 +95,6 @@ class Side:
         if self._shared:
             return self._shared
         self.__setstate__(shared := _in_shared_memory(vars(self)))
-        pa.system_memory_pool().release_unused()
         return shared
 
     def __setstate__(self, state: dict[str, Any] | Shared) -> None:
