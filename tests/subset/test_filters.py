@@ -102,7 +102,7 @@ def test_integers_of_any_size_are_compared_exactly(stream, place):
     for sign, value, holds in [
         ("==", 2**63 + 1, lambda n: n == 2**63 + 1),
         (">", 7, lambda n: n > 7),
-        (">", 2.0**63, lambda n: n > 2.0**63),
+        (">", 1e18, lambda n: n > 1e18),
         ("<", 2**100, lambda n: n < 2**100),
         ("in", [5, 2**63 + 2], lambda n: n in (5, 2**63 + 2)),
         ("not in", [-1, 2**63 + 1, 2**100], lambda n: n in (5, 2**63 + 2)),

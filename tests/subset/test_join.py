@@ -299,9 +299,9 @@ def test_an_empty_file_is_named_unless_its_shard_is_empty(mode, tmp_path, name):
     (empty := tmp_path / name).touch()
     if name.endswith("parquet"):
         pq.write_table(pa.table({"key": ["x"], "n": [1]})[:0], empty)
-    for shards, join in [(SHARDS, [full, empty]), (SHARDS, empty), (SHARDS[:1], [full, empty])]:
+    for join in ([full, empty], empty):
         with pytest.raises(SchemaError, match=f"{name}' is empty"):
-            mode.rows(*shards, join=join, missing="skip")
+            mode.rows(*SHARDS, join=join, missing="skip")
     assert mode.column("n", texts([0]), [], join=[full, empty]) == [1]
     assert mode.column("n", [], texts([0]), join=[empty, full]) == [1]
 

@@ -326,7 +326,9 @@ class WebDataset(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
     def _as_dataset(self, split: Any = "train", in_memory: bool = False) -> datasets.Dataset:
         """The parent refuses a split without rows, and with it the splits beside it."""
         if str(split) in self.info.splits and not self.info.splits[str(split)].num_examples:
-            table = pa.Table.from_batches([], self.info.features.arrow_schema)
+            # Arrow cannot combine the chunks of a column that has none, if its type holds JSON.
+            schema = self.info.features.arrow_schema
+            table = pa.table([pa.nulls(0, field.type) for field in schema], schema=schema)
             return datasets.Dataset(table, self.info, split)
         return super()._as_dataset(split, in_memory)
 
