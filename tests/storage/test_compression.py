@@ -12,7 +12,7 @@ import pytest
 from webdataset_builder._errors import DamagedShardError, TransferError
 from webdataset_builder._storage.compression import STEP, compression_of, decompress, zstd
 from webdataset_builder._storage.local import LocalFile
-from webdataset_builder._storage.zip import zip_as_tar
+from webdataset_builder._storage.tar_stream import zip_as_tar
 
 COMPRESSORS = {
     "gzip": gzip.compress,

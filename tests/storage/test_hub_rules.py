@@ -16,7 +16,7 @@ from tests.storage.conftest import Remote
 from tests.support import image_bytes, keys, tar_bytes, text_members
 from webdataset_builder import ShardError
 from webdataset_builder._storage.access import Access
-from webdataset_builder._storage.remote.pump import THREAD_NAME
+from webdataset_builder._storage.remote.hub import THREAD_NAME
 from webdataset_builder._storage.storage import Storage
 
 SHARD = tar_bytes(text_members(60))

@@ -24,7 +24,6 @@ from .._hf.write import Gathered, gather_rows, write_folder
 from .._options import Options
 from .._reader.reader import Reader
 from .._storage.access import Access
-from .._storage.names import may_describe
 from .._storage.storage import Storage, is_local
 from .._storage.volumes import volumes_of
 from .._survey.grouping import refuse_parallel_folders

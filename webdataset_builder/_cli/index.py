@@ -9,7 +9,7 @@ from .._index.scan import scan
 from .._index.sidecars import sidecar_name
 from .._progress import progress
 from .._reader.reader import Reader
-from .._storage.atomic import write_atomically
+from .._storage.local import write_atomically
 from .._storage.storage import path_of
 from .._storage.volumes import blame_shard
 from .._tar.index_formats import write_dali_index

@@ -18,7 +18,7 @@ from .._index.shard import Shard
 from .._media.image import open_image
 from .._reader.reader import Reader, whole_spans
 from .._reader.report import Report
-from .._storage.atomic import write_atomically
+from .._storage.local import write_atomically
 from .._tar.keys import KEY
 from .terminal import printable
 

@@ -13,9 +13,9 @@ import bracex
 
 from .._errors import MissingShardError, NotShardsError, public_url
 from .._storage.access import Access, protocol_of
-from .._storage.names import ARCHIVE, is_shard, is_sidecar
 from .._storage.storage import is_local, path_of
-from .._storage.volumes import counters
+from .._storage.volumes import ARCHIVE, counters
+from .finding import is_shard, is_sidecar
 
 MOST_NAMES = 1_000_000
 

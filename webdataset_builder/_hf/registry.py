@@ -14,8 +14,9 @@ from functools import cache
 from typing import Any
 
 from .._errors import public_url
+from .._files.finding import describing, is_numbered, may_describe
 from .._files.patterns import expand
-from .._storage.names import SHORT_SUFFIXES, TAR, describing, is_numbered, may_describe
+from .._storage.volumes import SHORT_SUFFIXES, TAR
 from . import internals, webdataset
 from .install import install, uninstall
 from .internals import Patches, Stock

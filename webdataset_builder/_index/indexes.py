@@ -7,8 +7,8 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from .._errors import AccessError, MissingShardError, ShardError, logger, public_url
-from .._storage.atomic import turn_at, write_atomically
 from .._storage.identity import stored_path
+from .._storage.local import turn_at, write_atomically
 from .._storage.source import Source
 from .._storage.storage import Storage
 from .._subset.judge import VERDICT_VERSION

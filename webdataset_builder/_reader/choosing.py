@@ -19,7 +19,7 @@ from .._index.index import Index
 from .._index.indexes import Indexes
 from .._index.scan import scan_copy
 from .._plan.plan import Plan
-from .._storage.atomic import turn_at
+from .._storage.local import turn_at
 from .._subset.judge import Judge, Verdict, keep_verdict, read_verdict
 from .._subset.sides import Sides
 from .._tar.samples import Samples

@@ -1,24 +1,33 @@
-"""Local files. No file stays open between reads, and one that changes is an error."""
+"""Local files. A read notices a change, and a write appears whole or not at all."""
 
+import errno
+import math
 import mmap
 import os
+import secrets
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from io import FileIO
 from itertools import accumulate
+from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import pyarrow as pa
+from filelock import BaseFileLock, FileLock
 
 from .._errors import AccessError, MissingShardError
 from .._tar.buffers import Bytes, Ints, gather, ranges_of
+from .._threads import pause
 from .source import PlainSource, Stat, changed
 
 # Below this, a copy costs less than a mapping.
 SMALLEST_MAP = 1 << 18
 # Linux and macOS fill at most 1,024 buffers in one call.
 BUFFERS_PER_CALL = 1000
+LOCK_INTERVAL = 0.01
 
 
 class LocalFile(PlainSource):
@@ -134,3 +143,39 @@ def _read_into(file: FileIO, start: int, buffer: memoryview) -> int:
     while filled < len(buffer) and (step := file.readinto(buffer[filled:])):
         filled += step
     return filled
+
+
+@contextmanager
+def write_atomically(path: Path) -> Iterator[BinaryIO]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{secrets.token_hex(8)}.incomplete")
+    try:
+        with draft.open("wb") as file:
+            yield file
+        os.replace(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def turn_at(path: Path) -> Iterator[None]:
+    """Lets one process at a time make `path`. That only saves work, so it may fail to lock."""
+    with ExitStack() as stack:
+        with suppress(OSError):
+            stack.callback(acquired(path.with_suffix(".lock")).release)
+        yield
+
+
+def acquired(path: Path, seconds: float = math.inf) -> BaseFileLock:
+    """A lock that ends with its process. Raises TimeoutError if another holds it for `seconds`."""
+    lock, end = FileLock(path), time.monotonic() + seconds
+    while True:
+        try:
+            lock.acquire(0)
+            return lock
+        except NotImplementedError:
+            raise OSError(errno.ENOLCK, "its file system has no locks") from None
+        except TimeoutError:
+            if time.monotonic() >= end:
+                raise
+        pause(LOCK_INTERVAL)

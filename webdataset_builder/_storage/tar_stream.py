@@ -1,11 +1,18 @@
-"""A shard as one pass over its tar's bytes, whatever its compression, and a buffer of them."""
+"""A shard as one pass over its tar's bytes, also if it is compressed or a zip, and their buffer."""
 
+import io
+import lzma
+import stat
+import struct
+import tarfile
+import zipfile
+import zlib
 from collections.abc import Callable, Iterator
 from itertools import chain
 
 import numpy as np
 
-from .._errors import DamagedShardError, ShardError, TransferError
+from .._errors import DamagedShardError, ShardError, TransferError, damaged
 from .._options import KeyRule
 from .._tar.buffers import Bytes, Ints, gather, ranges_of
 from .._tar.header import checked_size
@@ -13,13 +20,23 @@ from .._tar.keys import split_name
 from .._tar.members import BLOCK
 from .._tar.scanner import Scanner
 from .._threads import check_stop
-from .compression import compression_of, decompress
-from .source import Pieces, Source
-from .zip import zip_as_tar
+from .compression import STEP, compression_of, decompress
+from .source import Pieces, RangeFile, Source
 
 # Past this, a new request is quicker than reading on.
 SHORTEST_JUMP = 32 << 20
 TRUSTED_SIZE = 64 << 20
+LONGEST_LINK = 4096
+_ZIP_FAILURES = (
+    zipfile.BadZipFile,
+    zlib.error,
+    lzma.LZMAError,
+    struct.error,
+    EOFError,
+    OSError,
+    RuntimeError,
+    ValueError,
+)
 
 
 def shard_compression(head: bytes) -> str | None:
@@ -139,3 +156,46 @@ class TarBuffer:
         """Tells the scanner that the stream has ended."""
         scanner.finish(self._stream.position, self.rest(scanner.position))
         self._stream.judge(scanner)
+
+
+def zip_as_tar(source: Source, key_of: Callable[[str], object]) -> Iterator[bytes]:
+    """A zip lists its files up front, so those of one key are brought together on the way."""
+    size = source.stat().size or sum(map(len, source.open()))
+    name = None
+    read_failures: list[Exception] = []
+
+    def read(start: int, stop: int) -> Bytes:
+        try:
+            return source.read(start, stop)
+        except Exception as error:
+            read_failures.append(error)
+            raise
+
+    try:
+        with zipfile.ZipFile(io.BufferedReader(RangeFile(read, 0, size), STEP)) as archive:
+            entries = [entry for entry in archive.infolist() if not entry.is_dir()]
+            rank: dict[object, int] = {}
+            entries.sort(key=lambda entry: rank.setdefault(key_of(entry.filename), len(rank)))
+            for entry in entries:
+                name = entry.filename
+                yield from _as_member(archive, entry)
+    except _ZIP_FAILURES as error:
+        if read_failures:  # `zipfile` passes these off as damage, which could then be skipped.
+            raise read_failures[0] from None
+        raise damaged(f"the zip cannot be read ({error})", member=name) from None
+    yield bytes(2 * BLOCK)
+
+
+def _as_member(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> Iterator[bytes]:
+    header = tarfile.TarInfo(entry.filename)
+    with archive.open(entry) as file:
+        if stat.S_ISLNK(entry.external_attr >> 16):
+            header.type = tarfile.SYMTYPE
+            header.linkname = file.read(LONGEST_LINK).decode(errors="surrogateescape")
+            yield header.tobuf(tarfile.GNU_FORMAT, "utf-8")
+            return
+        header.size = entry.file_size
+        yield header.tobuf(tarfile.GNU_FORMAT, "utf-8")
+        while piece := file.read(STEP):
+            yield piece
+    yield bytes(-entry.file_size % BLOCK)

@@ -22,7 +22,6 @@ from .._tar.buffers import Bytes
 from .._threads import PARALLEL_REQUESTS, ordered_map
 from .access import protocol_of
 from .identity import digest
-from .names import ARCHIVE
 from .source import (
     READ_AHEAD,
     CountedPieces,
@@ -39,6 +38,10 @@ E = TypeVar("E", bound=WebDatasetError)
 # A read that spans two volumes is a copy, so unwanted bytes are never free.
 LARGEST_SEEK_COST = 1 << 20
 
+# `datasets` takes `x.tar.gz` for a `.tar`, but does not know these.
+SHORT_SUFFIXES = (".tgz", ".tbz", ".tbz2", ".txz", ".tzst")
+TAR = rf"\.(?:tar|{'|'.join(suffix[1:] for suffix in SHORT_SUFFIXES)})"
+ARCHIVE = rf"(?:{TAR}(?:\.(?:gz|bz2|xz|zstd?|lz4))?|\.zip)"
 _COUNTER = r"(\d{1,6}|[a-z]{2,3})"
 _PREFIX = rf"((.*{ARCHIVE})(?:[._-]?(?:part|split|chunk)[._-]?|\.))"
 _VOLUME = re.compile(_PREFIX + _COUNTER)

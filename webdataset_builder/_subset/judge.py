@@ -17,7 +17,7 @@ from .._columns.side import Match
 from .._columns.types import JSON, NULL, is_media
 from .._errors import OR_SKIP, SampleError, SchemaError, WebDatasetError, logger
 from .._options import OnError
-from .._storage.atomic import write_atomically
+from .._storage.local import write_atomically
 from .._tar.buffers import Mask
 from .._tar.keys import KEY
 from .._tar.members import names_text

@@ -21,9 +21,8 @@ import numpy as np
 
 from ..._tar.buffers import Bytes
 from ..._threads import check_stop
-from ..atomic import turn_at, write_atomically
 from ..identity import is_recorded
-from ..local import LocalFile, mapped
+from ..local import LocalFile, mapped, turn_at, write_atomically
 from ..source import OtherVersion, PlainSource, Source, Stat
 
 if sys.platform != "win32":

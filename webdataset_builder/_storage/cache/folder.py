@@ -34,9 +34,8 @@ from ..._errors import public_url
 from ..._options import Options, parse_size
 from ..._tar.buffers import Bytes
 from ..._threads import check_stop
-from ..atomic import acquired, turn_at, write_atomically
 from ..identity import address_of, digest, name_in_shard_cache_v1, unsigned
-from ..local import read_from
+from ..local import acquired, read_from, turn_at, write_atomically
 from ..source import Stat
 
 FOLDER, FOLDER_V1 = "webdataset-shards-v2", "webdataset-shards-v1"

@@ -12,7 +12,7 @@ import numpy as np
 from ..._errors import ShardError
 from ..._tar.buffers import Bytes, Ints
 from ..._threads import check_stop, in_background
-from ..atomic import acquired
+from ..local import acquired
 from ..source import READ_AHEAD, CountedPieces, OtherVersion, Pieces, Range, Source, Stat, changed
 from .folder import BLOCK_SIZE, CacheFolder, Entry, checksums_of
 

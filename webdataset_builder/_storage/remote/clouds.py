@@ -15,8 +15,7 @@ import aiohttp
 from ..._errors import AccessError, MissingShardError, TransferError
 from ..access import CLOUDS, Access, protocol_of
 from ..source import PIECE
-from .pump import LoopPump
-from .transport import Reply, Request, Transient, failure_of, http_failure, http_reply
+from .transport import LoopPump, Reply, Request, Transient, failure_of, http_failure, http_reply
 from .web import AIOHTTP_ERRORS, RAW_BODY, aiohttp_failure
 
 Items = AsyncGenerator[Reply | bytes, None]

@@ -2,10 +2,12 @@
 
 import logging
 import os
+import socket
 import threading
-from collections.abc import Generator, Iterator
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, suppress
 from functools import partial
+from queue import SimpleQueue
 from typing import Any, NamedTuple
 from urllib.parse import quote, urljoin, urlsplit
 
@@ -15,17 +17,86 @@ from huggingface_hub.utils import build_hf_headers, httpx  # type: ignore[attr-d
 
 from ..._errors import TransferError
 from ..access import Access
-from .pump import THREAD_NAME, ThreadPump, free_a_connection
-from .transport import Reply, Request, Transient, failure_of, http_reply
+from .transport import Pump, Reply, Request, Transient, failure_of, http_reply
 
 # An address that is refused, or keeps failing, is given up for a fresh one this often.
 FRESH_ADDRESSES = 3
 REFUSALS = 400, 401, 403, 404, 410
 # Seconds to wait for one of the client's connections before a paused download must give up its own.
 POOL_TIMEOUT = 1
+THREAD_NAME = "webdataset_builder_download"
+# A paused download holds a connection, and the Hub's client has 100 for the whole program.
+MOST_PAUSED_THREADS = 48
 
 # httpx logs the address of each request at level INFO, and ours bear signatures.
 logging.getLogger(httpx.__name__).addFilter(lambda record: record.threadName != THREAD_NAME)
+
+
+class ThreadPump(Pump):
+    """For the Hub's client, which blocks."""
+
+    def __init__(
+        self,
+        request: Request,
+        receive: Callable[["ThreadPump"], Generator[Reply | bytes, None, None]],
+    ) -> None:
+        super().__init__(request)
+        self.socket: socket.socket | None = None
+        """`receive` puts its socket here while it owns it, so that `close` can interrupt a read."""
+        self._must_stop = False
+        self._room: SimpleQueue[None] = SimpleQueue()
+        self._thread = threading.Thread(None, self._receive, THREAD_NAME, [receive], daemon=True)
+        self._thread.start()
+
+    def _receive(
+        self, receive: Callable[["ThreadPump"], Generator[Reply | bytes, None, None]]
+    ) -> None:
+        try:
+            with closing(receive(self)) as items:
+                for item in items:
+                    self._put(item)
+                    while not self._must_stop and self._must_pause():
+                        self._pause()
+                    if self._must_stop:
+                        raise Transient("the connection was given up to another download")
+        except Exception as error:
+            self._queue.put(error)
+        else:
+            self._queue.put(StopIteration())
+
+    def _pause(self) -> None:
+        _paused[self] = None
+        if len(_paused) > MOST_PAUSED_THREADS:
+            free_a_connection()
+        self._room.get()
+        _paused.pop(self, None)
+
+    def _wake(self) -> None:
+        self._room.put(None)
+
+    def _stop(self) -> None:
+        self._must_stop = True
+        self._wake()
+
+    def _cancel(self) -> None:
+        self._stop()
+        if connection := self.socket:
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+        # A fork must not meet the thread as it returns its connection, for which it takes a lock.
+        if (connection or self._received) and self._thread is not threading.current_thread():
+            self._thread.join(1)
+
+
+_paused: dict[ThreadPump, None] = {}
+
+
+def free_a_connection() -> None:
+    """Ends the download that has been paused longest. Its reader will resume at the next byte."""
+    for pump in list(_paused):
+        if _paused.pop(pump, True) is None and pump._owner == os.getpid():
+            pump._stop()
+            return
 
 
 class Resolved(NamedTuple):

@@ -1,13 +1,19 @@
-"""One request to any kind of host: what it asks, what its answer means, and when to try again."""
+"""One request to any host: what it asks, how its answer is received, and when to try again."""
 
+import asyncio
+import math
+import os
 import random
 import re
 import ssl
 import time
-from collections.abc import Callable, Iterator, Mapping
+import weakref
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
+from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from email.utils import mktime_tz, parsedate_tz
-from typing import NamedTuple, Protocol, TypeVar
+from queue import Empty, SimpleQueue
+from typing import NamedTuple, Protocol, Self, TypeVar
 
 from ..._errors import (
     AccessError,
@@ -18,7 +24,7 @@ from ..._errors import (
     logger,
     public_url,
 )
-from ..._threads import pause
+from ..._threads import STOP_INTERVAL, check_stop, pause
 from ..access import Patience, longest_silence
 
 T = TypeVar("T")
@@ -221,3 +227,100 @@ def retried(look_up: Callable[[], T], url: str, patience: Patience) -> T:
             if not isinstance(failure := failure_of(error), Transient):
                 raise
             retries.wait(failure)
+
+
+class Pump:
+    """A `Response` that starts at once, and pauses when `request.read_ahead` bytes wait."""
+
+    def __init__(self, request: Request) -> None:
+        self._request, self._silence = request, request.silence()
+        self._owner = os.getpid()
+        self._queue: SimpleQueue[Reply | bytes | Exception] = SimpleQueue()
+        # Each count has one writer, so no lock is needed.
+        self._received = self._taken = 0
+        self._is_paused = False
+        # This runs once: on `close`, or else at exit, while the background can still react.
+        self._cancel_once = weakref.finalize(self, self._cancel_if_ours)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Reply | bytes:
+        if os.getpid() != self._owner:
+            raise Transient("the connection stayed with the parent process")
+        item = self._take()
+        if isinstance(item, Exception):
+            raise item
+        if isinstance(item, Reply):
+            self._silence = self._request.silence(SILENCE_IN_BODY)
+        else:
+            self._taken += len(item)
+        if self._is_paused:
+            self._wake()
+        return item
+
+    def close(self) -> None:
+        self._cancel_once()
+
+    def _take(self) -> Reply | bytes | Exception:
+        for _ in range(math.ceil(self._silence / STOP_INTERVAL)):
+            check_stop()
+            with suppress(Empty):
+                return self._queue.get(timeout=STOP_INTERVAL)
+        raise Transient(f"the host was silent for {self._silence:g} s")
+
+    def _put(self, item: Reply | bytes) -> None:
+        self._received += len(item) if isinstance(item, bytes) else 0
+        self._queue.put(item)
+
+    def _must_pause(self) -> bool:
+        # The flag is raised before the counts are read, so that no wake-up is missed.
+        self._is_paused = True
+        self._is_paused = self._received - self._taken > self._request.read_ahead
+        return self._is_paused
+
+    def _cancel_if_ours(self) -> None:
+        if os.getpid() == self._owner:
+            self._cancel()
+
+    def _wake(self) -> None:
+        raise NotImplementedError
+
+    def _cancel(self) -> None:
+        raise NotImplementedError
+
+
+class LoopPump(Pump):
+    """For aiohttp, which runs on the one event loop that fsspec keeps in each process."""
+
+    def __init__(
+        self,
+        request: Request,
+        items: AsyncGenerator[Reply | bytes, None],
+        loop: asyncio.AbstractEventLoop,
+    ) -> None:
+        super().__init__(request)
+        self._loop, self._room = loop, asyncio.Event()
+        self._task = asyncio.run_coroutine_threadsafe(self._receive(items), loop)
+
+    async def _receive(self, items: AsyncGenerator[Reply | bytes, None]) -> None:
+        try:
+            async with aclosing(items):
+                async for item in items:
+                    self._put(item)
+                    while self._must_pause():
+                        await self._room.wait()
+                        self._room.clear()
+        except asyncio.CancelledError:
+            self._queue.put(Transient("the request was cancelled"))
+            raise
+        except Exception as error:
+            self._queue.put(error)
+        else:
+            self._queue.put(StopIteration())
+
+    def _wake(self) -> None:
+        self._loop.call_soon_threadsafe(self._room.set)
+
+    def _cancel(self) -> None:
+        self._task.cancel()

@@ -14,8 +14,8 @@ import fsspec
 from ..._errors import DamagedShardError, ShardError, TransferError, public_url
 from ..access import KEEP_ALIVE, Access, protocol_of, shared_session
 from ..compression import GZIP_MAGIC, decompress
-from .pump import LoopPump
 from .transport import (
+    LoopPump,
     Reply,
     Request,
     Response,
