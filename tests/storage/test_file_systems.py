@@ -9,7 +9,7 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 from tests.servers import Fault, Server, running
-from tests.support import keys, ours, tar_bytes
+from tests.support import image_bytes, keys, ours, tar_bytes
 from webdataset_builder import ShardError
 from webdataset_builder._errors import AccessError, TransferError
 from webdataset_builder._storage.access import Access
@@ -173,3 +173,23 @@ def test_a_shard_in_a_zip_on_a_web_server_resumes(http, fault):
     for healthy in range(len(http.server.requests)):
         http.server.script(*[Fault()] * healthy, *[fault] * 4)
         assert source.read(7_000_000, None).tobytes() == SHARD[7_000_000:]
+
+
+def test_azure_keeps_the_container_and_the_account_of_a_url(azure, streaming):
+    azure.put(tar_bytes({"a.txt": b"text"}))
+    url = "abfss://container@account.dfs.core.windows.net/org/repo/000.tar"
+    assert [row["__url__"] for row in azure.load(url, streaming=streaming)] == [url]
+
+
+@pytest.mark.parametrize("cloud", ["gcs", "azure"])
+def test_references_fetch_their_members_and_notice_a_new_version(request, cloud):
+    remote, png = request.getfixturevalue(cloud), image_bytes()
+    members = {"a.bin": bytes(3_000_000), "a.png": png, "b.bin": bytes(3_000_000), "b.png": png}
+    urls = remote.put(tar_bytes(members))
+    dataset = remote.load(urls, streaming=False, media="reference", columns=["png"])
+    remote.server.forget()
+    assert dataset[1]["png"].size == (12, 8)
+    assert remote.server.bytes_sent == 512 + len(png)
+    remote.put(tar_bytes(members))
+    with pytest.raises(ShardError, match="changed"):
+        dataset[0]

@@ -15,6 +15,7 @@ import webdataset_builder
 from tests.servers import Fault, is_shard
 from tests.support import keys, ours, tar_bytes, text_members
 from webdataset_builder._errors import TransferError
+from webdataset_builder._files.patterns import find_files
 from webdataset_builder._storage.access import Access
 from webdataset_builder._storage.local import LocalFile
 from webdataset_builder._storage.storage import Storage
@@ -165,10 +166,14 @@ def test_a_download_is_reused_until_the_shard_changes(request, source):
     assert len(remote.load(urls, streaming=False)) == 5
 
 
-def test_an_s3_pattern_with_nested_options(s3, streaming):
-    pattern = s3.put(SMALL, SMALL)[0].replace("000.tar", "00[01].tar")
-    options = {"s3": s3.front.storage_options}
-    assert len(list(s3.load(pattern, streaming=streaming, storage_options=options))) == 6
+@pytest.mark.parametrize("cloud", ["s3", "gcs", "azure"])
+def test_patterns_with_nested_options(request, streaming, cloud):
+    remote = request.getfixturevalue(cloud)
+    pattern = remote.put(SMALL, SMALL)[0].replace("000.tar", "00[01].tar")
+    options = {pattern.partition(":")[0]: remote.front.storage_options}
+    assert len(list(remote.load(pattern, streaming=streaming, storage_options=options))) == 6
+    urls = [pattern.replace("[01]", digit) for digit in "01"]
+    assert find_files([pattern], Access(storage_options=options)) == urls
 
 
 def test_load_dataset_takes_the_same_urls(remote, streaming):

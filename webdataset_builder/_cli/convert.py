@@ -17,6 +17,7 @@ import pyarrow as pa
 from .._columns.types import Schema
 from .._corpus import Corpus
 from .._errors import NotShardsError, WebDatasetError, public_url
+from .._files.finding import may_describe
 from .._files.patterns import files_in, find_files, home_of
 from .._hf import exports
 from .._hf.card import card_features, card_text, has_seen

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import bracex
 
 from .._errors import MissingShardError, NotShardsError, public_url
-from .._storage.access import Access, protocol_of
+from .._storage.access import CLOUDS, Access, protocol_of
 from .._storage.storage import is_local, path_of
 from .._storage.volumes import ARCHIVE, counters
 from .finding import is_shard, is_sidecar
@@ -166,7 +166,12 @@ def _matches(pattern: str, access: Access) -> list[str]:
         return [pattern]
     fs, path = access.file_system(pattern)
     found = fs.glob(path, detail=True)
-    return sorted(fs.unstrip_protocol(name) for name in found if found[name]["type"] == "file")
+    names = sorted(name for name in found if found[name]["type"] == "file")
+    bucket = "/".join(pattern.split("/")[:3])
+    if protocol_of(pattern) in CLOUDS and is_literal(bucket):
+        # fsspec would drop Azure's account, and respell the protocol that `storage_options` name.
+        return [f"{bucket}/{name.partition('/')[2]}" for name in names]
+    return list(map(fs.unstrip_protocol, names))
 
 
 def _absolute(path: str) -> str:

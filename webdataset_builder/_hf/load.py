@@ -13,7 +13,7 @@ import datasets
 
 from .._files.patterns import expand, folder_of, home_of, is_literal, shards_in
 from .._plan.draft import checked
-from .._storage.access import protocol_of
+from .._storage.access import CLOUDS, protocol_of
 from .._storage.remote.transport import retried
 from .._storage.storage import Storage
 from .._threads import PARALLEL_REQUESTS, ordered_map
@@ -70,7 +70,7 @@ def _resolve(patterns: list[Any], base_path: str, download_config: Any) -> Any:
 
     def threads_for(url: str) -> int:
         """0 for what `datasets` resolves. On the Hub, one listing serves a whole folder."""
-        threads = {"hf": 1} | dict.fromkeys(("http", "https", "s3"), PARALLEL_REQUESTS)
+        threads = {"hf": 1} | dict.fromkeys(("http", "https", *CLOUDS), PARALLEL_REQUESTS)
         return threads.get(protocol_of(url), 0) if is_literal(url) and "::" not in url else 0
 
     files = internals.DataFilesList([], [])

@@ -82,6 +82,8 @@ class Access:
             cause = f"the package that reads {protocols[-1]}:// is missing"
             remedy = f"Install the `{extra}` extra of webdataset-builder"
             raise ShardError(cause, remedy).in_shard(url) from error
+        if protocols[-1] in CLOUDS:
+            shared_session(fs).invalidate_cache()  # It would keep its listings for ever.
         return shared_session(fs), path
 
 
@@ -90,7 +92,7 @@ def protocol_of(url: str) -> str:
 
 
 def shared_session(fs: Any) -> Any:
-    """This process's one session with the settings of `fs`. fsspec would make one per thread."""
+    """This process's one session with the settings of `fs`. Old fsspecs make one per thread."""
     if not fs.async_impl:
         return fs
     key = os.getpid(), type(fs).__name__, tokenize(*fs.storage_args, **fs.storage_options)
