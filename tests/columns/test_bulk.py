@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from tests.columns.values import json_values
 from tests.support import npy_bytes
+from webdataset_builder._columns.chunk import HEAD
 from webdataset_builder._columns.codecs import _known_codecs
 from webdataset_builder._columns.encode import encode
 from webdataset_builder._columns.types import (
@@ -23,7 +24,6 @@ from webdataset_builder._columns.types import (
     join,
     type_of,
 )
-from webdataset_builder._tar.buffers import ranges_of
 
 CODECS = _known_codecs(1 << 20)
 
@@ -31,9 +31,10 @@ CODECS = _known_codecs(1 << 20)
 def takes_fast_path(suffix, members, type_):
     codec = CODECS[suffix]
     column = pa.array(members, pa.large_binary())
-    if codec.decode_in_place:
-        data, starts, stops = ranges_of(column)
-        fast = codec.decode_in_place(data, starts, stops - starts, type_)
+    if codec.decode_split:
+        heads = pa.array([member[:HEAD] for member in members], pa.large_binary())
+        bodies = pa.array([member[HEAD:] for member in members], pa.large_binary())
+        fast = codec.decode_split(heads, bodies, type_)
     else:
         fast = codec.decode_column(column, type_)
     if fast is not None:

@@ -1,5 +1,7 @@
 """Ordinary reads of local shards: hops between headers, and members read straight into columns."""
 
+import gzip
+import io
 import os
 import random
 import tarfile
@@ -8,7 +10,7 @@ import numpy as np
 import pytest
 
 from tests.index_support import link, values, write_index
-from tests.support import ours, tar_bytes, write_tar
+from tests.support import npy_bytes, ours, tar_bytes, write_tar
 from webdataset_builder import ShardError
 from webdataset_builder._index.scan import list_members
 from webdataset_builder._storage.local import LocalFile
@@ -74,6 +76,26 @@ def test_every_way_of_reading_gives_the_members(tmp_path, use_sizes, columns):
     common = {"streaming": True, "columns": columns, "decoders": {"txt": "bytes"}}
     for options in ({}, {"mmap": True}, {"index_files": index}, {"num_threads": 1}):
         assert values(ours(shard, **common, **options)) == expected
+
+
+@pytest.mark.parametrize("kind", ["alike", "ragged", "odd bytes before", "beside gzip", "empty"])
+def test_large_arrays_are_read_into_their_column(tmp_path, kind):
+    lengths = {"ragged": [9000, 9001, 0] * 3, "empty": [0, 30_000] * 2}.get(kind, [9000] * 9)
+    arrays = [np.arange(n, n + length, dtype="f4") for n, length in enumerate(lengths)]
+    others = {
+        "odd bytes before": {"a": bytes(9001)},
+        "beside gzip": {"txt.gz": gzip.compress(b"x")},
+    }
+    members = [
+        (f"{n}.{field}", data)
+        for n, array in enumerate(arrays)
+        for field, data in (others.get(kind, {}) | {"npy": npy_bytes(array)}).items()
+    ]
+    shard = write_tar(tmp_path / "a.tar", members)
+    for options in ({}, {"filters": [("__key__", "!=", "1")]}, {"decoders": {"npy": "bytes"}}):
+        for row in ours(shard, streaming=True, **options):
+            found = np.load(io.BytesIO(row["npy"])) if "decoders" in options else row["npy"]
+            np.testing.assert_array_equal(found, arrays[int(row["__key__"])], strict=True)
 
 
 @pytest.mark.parametrize("size", [10, 50_000])

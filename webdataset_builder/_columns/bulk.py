@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
-from .._tar.buffers import Bytes, Ints, gather, ranges_of
+from .._tar.buffers import ranges_of
 from .arrays import read_npy
 from .types import (
     BOOL,
@@ -51,24 +51,24 @@ def label_column(members: pa.LargeBinaryArray, type_: Type) -> pa.Array | None:
     return numbers if _is_exact(numbers, type_) else None
 
 
-def npy_column(data: Bytes, starts: Ints, sizes: Ints, type_: Type) -> pa.Array | None:
-    """Arrays that all have the same header, so that their numbers need only be joined."""
-    if not isinstance(type_, Array) or (sizes != sizes[0]).any():
+def npy_column(
+    heads: pa.LargeBinaryArray, bodies: pa.LargeBinaryArray, type_: Type
+) -> pa.Array | None:
+    """Arrays that all have the same header, so that their bodies are the column's numbers."""
+    numbers, starts, stops = ranges_of(bodies)
+    if not isinstance(type_, Array) or len(heads.unique()) > 1 or np.ptp(stops - starts):
         return None
     try:
-        first = read_npy(data[starts[0] : starts[0] + sizes[0]].data)
+        first = read_npy(memoryview(heads[0].as_py() + bodies[0].as_py()))
     except ValueError:
         return None
     dtype = first.dtype
     # Whether 64-bit integers fit the type depends on their values.
     is_alike = dtype == type_.dtype and (dtype.kind == "f" or dtype.itemsize < 8)
-    if not (is_alike and first.ndim == type_.ndim and first.size and first.flags.c_contiguous):
+    is_alike = is_alike and first.ndim == type_.ndim and first.flags.c_contiguous
+    if not is_alike or not 0 < first.nbytes == stops[0] - starts[0]:
         return None
-    header_size = int(sizes[0]) - first.nbytes
-    if len(gather(data, starts, np.full(len(starts), header_size)).unique()) > 1:
-        return None
-    numbers = ranges_of(gather(data, starts + header_size, sizes - header_size))[0]
-    array = pa.array(numbers.view(dtype))
+    array = pa.array(np.require(numbers[starts[0] :].view(dtype), requirements=["ALIGNED"]))
     for length in reversed(first.shape):
         offsets = np.arange(0, len(array) + 1, length, dtype=np.int32)
         array = pa.ListArray.from_arrays(offsets, array)

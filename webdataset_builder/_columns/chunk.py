@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from .._errors import OR_SKIP, SampleError, WebDatasetError
 from .._options import LARGEST_MEMBER
-from .._tar.buffers import Bytes, Ints, Mask, gather
+from .._tar.buffers import Bytes, Ints, Mask, gather, ranges_of
 from .._tar.members import FILE, SPARSE, Members, name_text
 from .._tar.samples import Samples
 from .codecs import REMEMBERED_FIELDS
@@ -22,6 +23,8 @@ from .types import Type, type_of, unlabelled
 
 # The type that a fast path is tried with comes from this many of the members.
 PROBED_MEMBERS = 16
+# A member's head is as long as the header that NumPy writes for any ordinary array.
+HEAD = 128
 
 
 @dataclass
@@ -34,14 +37,31 @@ class Chunk:
     """Each member's size in `data`: after decompression, if it was compressed by itself."""
     problems: dict[int, WebDatasetError] = field(default_factory=dict)
     """Why a member's bytes are not there, by its row."""
+    heads: Ints | None = None
+    """Where each member's head lies, if some were read apart so that their bodies would join."""
 
     def __getitem__(self, samples: slice) -> "Chunk":
         rows = slice(*self.samples.bounds[[samples.start, samples.stop]])
-        return Chunk(self.samples[samples], self.data, self.at[rows], self.size[rows])
+        return self._with(self.samples[samples], rows)
 
     def where(self, kept: Mask) -> "Chunk":
-        rows = kept[self.samples.owner]
-        return Chunk(self.samples.where(kept), self.data, self.at[rows], self.size[rows])
+        return self._with(self.samples.where(kept), kept[self.samples.owner])
+
+    def _with(self, samples: Samples, rows: slice | Mask) -> "Chunk":
+        heads = None if self.heads is None else self.heads[rows]
+        return Chunk(samples, self.data, self.at[rows], self.size[rows], heads=heads)
+
+    def heads_and_bodies(self, rows: Ints) -> tuple[pa.LargeBinaryArray, pa.LargeBinaryArray]:
+        at, size, head = self.at[rows], self.size[rows], self.size[rows].clip(None, HEAD)
+        heads = at if self.heads is None else self.heads[rows]
+        return gather(self.data, heads, head), gather(self.data, at + head, size - head)
+
+    def places(self, rows: Ints) -> tuple[Bytes, Ints]:
+        """A buffer in which each of these members lies in one piece, and where."""
+        if self.heads is None or np.array_equal(self.heads[rows], self.at[rows]):
+            return self.data, self.at[rows]
+        nothing = pa.scalar(b"", pa.large_binary())
+        return ranges_of(pc.binary_join_element_wise(*self.heads_and_bodies(rows), nothing))[:2]
 
     @staticmethod
     def without_bytes(samples: Samples) -> "Chunk":
@@ -115,13 +135,13 @@ class Decoder:
         return rows.compress(~bad)
 
     def contents(self, rows: Ints) -> pa.LargeBinaryArray:
-        return gather(self.chunk.data, self.chunk.at[rows], self.chunk.size[rows])
+        return gather(*self.chunk.places(rows), self.chunk.size[rows])
 
     def decode(self, rows: Ints) -> dict[int, Any]:
-        chunk, values = self.chunk, {}
-        data, codes = chunk.data.data, self.samples.field[rows].tolist()
+        (buffer, places), values = self.chunk.places(rows), {}
+        data, codes = buffer.data, self.samples.field[rows].tolist()
         decoders = {c: self.selection.codecs.of(self.samples.fields[c]).decode for c in set(codes)}
-        ranges = zip(chunk.at[rows].tolist(), chunk.size[rows].tolist(), strict=True)
+        ranges = zip(places.tolist(), self.chunk.size[rows].tolist(), strict=True)
         for row, code, (at, size) in zip(rows.tolist(), codes, ranges, strict=True):
             try:
                 values[row] = decoders[code](data[at : at + size])

@@ -16,7 +16,6 @@ import numpy as np
 import pyarrow as pa
 
 from .._options import LARGEST_MEMBER
-from .._tar.buffers import Bytes, Ints
 from . import arrays, bulk
 from .types import BYTES, NULL, STRING, Digits, Media, Type, Word
 
@@ -48,8 +47,8 @@ class Codec:
     decode_column: Callable[[pa.LargeBinaryArray, Type], pa.Array | None] | None = None
     arrays_from: int | None = None
     """The depth of lists from which nested lists of numbers stand for an array."""
-    decode_in_place: Callable[[Bytes, Ints, Ints, Type], pa.Array | None] | None = None
-    """As `decode_column`, for members too large to copy first: a buffer, their starts and sizes."""
+    decode_split: Callable[[Any, Any, Type], pa.Array | None] | None = None
+    """As `decode_column`, from the members' heads and, apart from them, their bodies."""
     is_users: bool = False
     """Whether it calls a function of the user's."""
 
@@ -158,7 +157,7 @@ def _known_codecs(max_member_size: int) -> dict[str, Codec]:
         "json jsn": Codec(_json, NULL, bulk.json_column),
         "mp msg": _structured(msgpack.unpackb),
         "cbor": _structured(_cbor),
-        "npy": replace(_structured(arrays.read_npy, 0), decode_in_place=bulk.npy_column),
+        "npy": replace(_structured(arrays.read_npy, 0), decode_split=bulk.npy_column),
         "npz": _structured(partial(arrays.read_npz, limit=max_member_size), 0),
         "ten tb": _structured(arrays.read_tenbin, 1),
         "pth pt": TORCH,

@@ -227,9 +227,8 @@ class _Builder(Decoder):
             array = codec.decode_column(self.contents(rows), type_)
             if array is not None:
                 return rows, array
-        if codec.decode_in_place and not others and len(rows):
-            chunk = self.chunk
-            array = codec.decode_in_place(chunk.data, chunk.at[rows], chunk.size[rows], type_)
+        if codec.decode_split and not others and len(rows):
+            array = codec.decode_split(*self.chunk.heads_and_bodies(rows), type_)
             if array is not None:
                 return rows, array
         return self._encoded(name, self._decoded_members(name, rows, bool(others)), type_)

@@ -4,10 +4,11 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 
-from .._columns.chunk import Chunk
+from .._columns.chunk import HEAD, Chunk
 from .._columns.selection import Selection
 from .._index.checks import IndexMismatch, check_listed, headers_in, with_names
 from .._index.index import Index, stale
@@ -99,6 +100,24 @@ def with_bytes(
         raise index.stored.correction(file).damage or stale(index.stored.url) from None
 
 
+class _Apart(NamedTuple):
+    """The large members of a part. In its buffer they follow the ranges, and their heads last."""
+
+    rows: Ints
+    heads: Ints
+    """How many bytes of each are split off."""
+    starts: Ints
+    sizes: Ints
+    """Of the bodies in the file, and then of the heads."""
+
+    def chunk(self, samples: Samples, data: Bytes, at: Ints) -> Chunk:
+        bodies, heads = (len(data) - self.sizes[::-1].cumsum()[::-1]).reshape(2, -1)
+        at[self.rows] = bodies - self.heads
+        of_heads = at.copy()
+        of_heads[self.rows] = np.where(self.heads, heads, bodies)
+        return Chunk(samples, data, at, samples.members.size, heads=of_heads)
+
+
 class _Fetch:
     """Reads the bytes of several parts ahead of their use, and checks a stored index by them.
 
@@ -115,27 +134,23 @@ class _Fetch:
             return [self.data_ranges(samples[cut]) for cut in cuts]
         if not _can_check_in_parts(self._file, self._index):
             raise IndexMismatch
-        checked = samples.of_fields(self._selection.is_referenced)
-        return _checked_ranges(
-            self._index, samples, cuts, self._needs(samples)[0], checked, self._file
-        )
+        needed, checked = self._small(samples), samples.of_fields(self._selection.is_referenced)
+        return _checked_ranges(self._index, samples, cuts, needed, checked, self._file)
 
     def data_ranges(self, samples: Samples) -> Ranges:
-        index, offsets = self._index, samples.members.offset[self._needs(samples)[0]]
+        index, offsets = self._index, samples.members.offset[self._small(samples)]
         offsets = offsets if index.is_in_order else np.unique(offsets)
         first, last = (index.by_offset.offset.searchsorted(offsets, s) for s in ("left", "right"))
         return Ranges.merged(index.ends[first], index.ends[last], self._file.seek_cost)
 
     def chunks(self, parts: list[Samples], planned: list[Ranges]) -> Generator[Chunk, None, None]:
         index, report = self._index, self._opened.report
-        apart = [self._needs(samples)[1] for samples in parts]
+        aparts = list(map(self._apart, parts))
         reported: list[int] = []
-        with closing(self._buffers(parts, planned, apart)) as buffers:
-            for samples, ranges, rows, data in zip(parts, planned, apart, buffers, strict=True):
-                sizes = samples.members.size[rows]
-                in_ranges = len(data) - int(sizes.sum())
+        with closing(self._buffers(planned, aparts)) as buffers:
+            for samples, ranges, apart, data in zip(parts, planned, aparts, buffers, strict=True):
                 if index.stored:
-                    found, odd_gaps = self._headers(data[:in_ranges], ranges)
+                    found, odd_gaps = self._headers(data[: len(data) - apart.sizes.sum()], ranges)
                     others = check_listed(index, ranges, found)
                     # What lies between two parts is seen by both, and reported once.
                     if len(new := np.flatnonzero(~np.isin(others.offset, reported))):
@@ -144,31 +159,35 @@ class _Fetch:
                     reported = [*others.offset.tolist(), *odd_gaps]
                     if not index.listing.named and len(samples):
                         samples = with_names(index, samples, found)
-                at = ranges.places(samples.members.offset)
-                at[rows] = in_ranges + sizes.cumsum() - sizes
-                yield Chunk(samples, data, at, samples.members.size)
+                yield apart.chunk(samples, data, ranges.places(samples.members.offset))
 
-    def _needs(self, samples: Samples) -> tuple[Mask, Ints]:
-        """Of the members whose bytes are needed: those in the ranges, and the rows read apart."""
-        needed = self._selection.needs_bytes(samples)
-        is_large = samples.of_fields(self._large.__contains__)
-        rows = np.flatnonzero(needed & is_large)
-        return needed & ~is_large, rows[samples.field[rows].argsort(kind="stable")]
+    def _small(self, samples: Samples) -> Mask:
+        """The members whose bytes the ranges must hold."""
+        return self._selection.needs_bytes(samples) & ~samples.of_fields(self._large.__contains__)
 
-    def _buffers(
-        self, parts: list[Samples], planned: list[Ranges], apart: list[Ints]
-    ) -> Generator[Bytes, None, None]:
+    def _apart(self, samples: Samples) -> _Apart:
+        codecs, is_large = self._selection.codecs, samples.of_fields(self._large.__contains__)
+        rows = np.flatnonzero(self._selection.needs_bytes(samples) & is_large)
+        rows = rows[samples.field[rows].argsort(kind="stable")]
+        offset, size = samples.members.offset[rows], samples.members.size[rows]
+        is_split = samples.of_fields(lambda field: bool(codecs.of(field).decode_split))[rows]
+        heads = size.clip(None, HEAD) * is_split
+        return _Apart(
+            rows, heads, np.append(offset + heads, offset), np.append(size - heads, heads)
+        )
+
+    def _buffers(self, planned: list[Ranges], aparts: list[_Apart]) -> Generator[Bytes, None, None]:
         file = self._file
         if isinstance(file, LocalFile):
             size = file.stat().size or 0
             buffers = (
                 file.gather(
-                    np.append(starts, samples.members.offset[rows]),
-                    np.append(stops.clip(None, size) - starts, samples.members.size[rows]),
+                    np.append(starts, apart.starts),
+                    np.append(stops.clip(None, size) - starts, apart.sizes),
                 )
-                for samples, (starts, stops), rows in zip(parts, planned, apart, strict=True)
+                for (starts, stops), apart in zip(planned, aparts, strict=True)
             )
-            yield from one_ahead(buffers) if self._opened.has_thread and len(parts) > 2 else buffers
+            yield from one_ahead(buffers) if self._opened.has_thread and planned[2:] else buffers
             return
         pairs = [pair for ranges in planned for pair in ranges.pairs()]
         with closing(file.read_ranges(pairs, self._opened.read_ahead)) as contents:

@@ -46,9 +46,11 @@ def bounded_parts(part: Part, selection: Selection) -> Iterator[Part]:
 def _inflated(
     part: Part, needed: list[bool], compressed: list[bool], selection: Selection
 ) -> Iterator[Part]:
-    samples, data = part.chunk.samples, part.chunk.data.data
-    ranges = zip(part.chunk.at.tolist(), part.chunk.size.tolist(), needed, strict=True)
-    stored = [data[at : at + size * is_needed] for at, size, is_needed in ranges]
+    samples, wanted = part.chunk.samples, np.flatnonzero(needed)
+    data, places = part.chunk.places(wanted)
+    stored = [data.data[:0]] * len(needed)
+    for row, at, size in np.stack([wanted, places, part.chunk.size[wanted]], 1).tolist():
+        stored[row] = data.data[at : at + size]
     bounds, codes = samples.bounds.tolist(), samples.field.tolist()
     contents: list[_Content] = []
     start = size = 0

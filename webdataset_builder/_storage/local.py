@@ -59,6 +59,7 @@ class LocalFile(PlainSource):
 
     def gather(self, starts: Ints, sizes: Ints) -> Bytes:
         """Ranges within the file, joined in the order given. Each byte is copied only once."""
+        starts, sizes = starts[sizes > 0], sizes[sizes > 0]
         if len(starts) == 1:
             return self.read(int(starts[0]), int(starts[0] + sizes[0]))
         if self._use_mmap and len(starts):
