@@ -70,7 +70,7 @@ def list_members(source: Source) -> tuple[Listing, Scanner]:
         if hops and scanner.needed == BLOCK and start + PIECE < size:
             found.append(scanner.feed(*_likely_headers(source, start, hops)))
         else:
-            stop = min(size, start + max(width, scanner.needed))
+            stop = min(size, start + max(width, 2 * scanner.needed))
             found.append(scanner.feed(source.read(start, stop)))
             if stop == size:
                 break
