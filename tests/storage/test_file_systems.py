@@ -12,6 +12,7 @@ from tests.servers import Fault, Server, running
 from tests.support import image_bytes, keys, ours, tar_bytes
 from webdataset_builder import ShardError
 from webdataset_builder._errors import AccessError, TransferError
+from webdataset_builder._files.patterns import find_files
 from webdataset_builder._storage.access import Access
 from webdataset_builder._storage.storage import Storage
 
@@ -193,3 +194,18 @@ def test_references_fetch_their_members_and_notice_a_new_version(request, cloud)
     remote.put(tar_bytes(members))
     with pytest.raises(ShardError, match="changed"):
         dataset[0]
+
+
+@pytest.mark.parametrize("cloud", ["s3", "gcs", "azure"])
+def test_a_listing_shows_files_that_came_after_the_last_one(request, cloud):
+    remote = request.getfixturevalue(cloud)
+    storage = Storage(Access(storage_options=remote.options["storage_options"]))
+    folder = remote.put(b"data")[0].rpartition("/")[0]
+    assert "000.tar" in storage.names_in(folder)
+    for name, is_found in {
+        "a.idx": lambda: "a.idx" in storage.names_in(folder),
+        f"{cloud}.jsonl": lambda: find_files([f"{folder}/*.jsonl"], storage.access),
+    }.items():
+        (remote.front.folder / "org/repo" / name).write_text("text")
+        remote.put(b"data")
+        assert is_found()

@@ -165,10 +165,12 @@ def _matches(pattern: str, access: Access) -> list[str]:
     if is_literal(pattern):
         return [pattern]
     fs, path = access.file_system(pattern)
+    if is_in_cloud := protocol_of(pattern) in CLOUDS:
+        fs.invalidate_cache()  # It would keep an earlier listing for ever.
     found = fs.glob(path, detail=True)
     names = sorted(name for name in found if found[name]["type"] == "file")
     bucket = "/".join(pattern.split("/")[:3])
-    if protocol_of(pattern) in CLOUDS and is_literal(bucket):
+    if is_in_cloud and is_literal(bucket):
         # fsspec would drop Azure's account, and respell the protocol that `storage_options` name.
         return [f"{bucket}/{name.partition('/')[2]}" for name in names]
     return list(map(fs.unstrip_protocol, names))

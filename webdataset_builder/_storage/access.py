@@ -82,8 +82,6 @@ class Access:
             cause = f"the package that reads {protocols[-1]}:// is missing"
             remedy = f"Install the `{extra}` extra of webdataset-builder"
             raise ShardError(cause, remedy).in_shard(url) from error
-        if protocols[-1] in CLOUDS:
-            shared_session(fs).invalidate_cache()  # It would keep its listings for ever.
         return shared_session(fs), path
 
 

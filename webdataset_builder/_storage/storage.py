@@ -9,7 +9,7 @@ from typing import Any
 
 from .._errors import public_url
 from .._threads import PARALLEL_REQUESTS, ordered_map, thread_count
-from .access import Access, protocol_of
+from .access import CLOUDS, Access, protocol_of
 from .cache.copies import Downloaded, download
 from .cache.shards import CachedFile
 from .identity import COMMIT, identity, storable_url
@@ -123,6 +123,8 @@ class Storage:
     def _listing(self, folder: str, **options: Any) -> dict[str, dict[str, Any]]:
         """What fsspec knows of each name in a remote folder."""
         fs, path = self.access.file_system(folder)
+        if protocol_of(folder) in CLOUDS:
+            fs.invalidate_cache(path)  # It would keep an earlier listing for ever.
         entries = retried(lambda: fs.ls(path, detail=True, **options), folder, self.access.patience)
         return {entry["name"].rstrip("/").rpartition("/")[2]: entry for entry in entries}
 
