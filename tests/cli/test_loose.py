@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tests.support import image_bytes, keys, ours, sound_bytes
+from tests.support import image_bytes, keys, ours, sound_bytes, write_tar
 from tests.writer.folders import load, members_in
 
 
@@ -170,3 +170,13 @@ def test_wrong_metadata_are_named(run, tmp_path, metadata, message):
     result = run("convert", folder, "-o", tmp_path / "out")
     assert (result.status, message in result.err) == (1, True)
     assert run("convert", folder, "-o", tmp_path / "out", "--key-rule", "first_dot").status == 0
+
+
+def test_a_joined_table_gets_only_the_files_of_its_own_folder(run, tmp_path):
+    fill(tmp_path, images("private.png", "side/own.png"))
+    shard, side = write_tar(tmp_path / "a.tar", {"a.txt": b""}), tmp_path / "side" / "a.parquet"
+    schema = datasets.Features(key=datasets.Value("string"), png=datasets.Image()).arrow_schema
+    for path, status in ("../private.png", 1), ("own.png", 0):
+        pq.write_table(pa.table({"key": ["a"], "png": [{"path": path}]}, schema), side)
+        assert run("convert", shard, "--join", side, "-o", tmp_path / "out").status == status
+    assert dict(members_in(tmp_path / "out"))["a.png"] == image_bytes(1)

@@ -18,7 +18,7 @@ from .._columns.types import Schema
 from .._corpus import Corpus
 from .._errors import NotShardsError, WebDatasetError, public_url
 from .._files.finding import may_describe
-from .._files.patterns import files_in, find_files, home_of
+from .._files.patterns import files_in, find_files, folder_of, home_of
 from .._hf import exports
 from .._hf.card import card_features, card_text, has_seen
 from .._hf.write import Gathered, gather_rows, write_folder
@@ -121,18 +121,18 @@ class _Converter:
             raise ValueError(f"--unclosed copies members, and makes no new ones. {CONVERT_FIRST}")
         self.skipped = None
         streams = exports.read_shards(files, options, self._access, card)
-        return self._write(partial(gather_rows, streams))
+        # Of all these columns, only joined ones can hold the paths of files.
+        join = self._arguments.join
+        folder = join and (
+            folder_of(join) or posixpath.dirname(find_files([join], self._access)[0])
+        )
+        return self._write_rows(streams, folder, set())
 
     def _from_parquet(self, folder: str, address: Mapping[str, Any], data: list[str]) -> Counts:
         self._allow_only({"columns", "filters"}, "Parquet files")
-        address, storage = {"path": "parquet", **address}, Storage(self._access)
+        address = {"path": "parquet", **address}
         splits, used = exports.read_parquet(address, Options(**self._given), self._access)
-
-        def read_file(path: str) -> bytes:
-            used.add(url := _within(folder, path))
-            return storage.source(url).read(0, None).tobytes()
-
-        counts = self._write(partial(gather_rows, splits, read_file=read_file))
+        counts = self._write_rows(splits, folder, used)
         if is_local(folder):  # The Hub's files are listed under other URLs than they load by.
             _warn_of_unused(folder, (file for file in data if file not in used))
         return counts
@@ -186,6 +186,17 @@ class _Converter:
 
         return self._write(gather)
 
+    def _write_rows(self, splits: Mapping[str, Any], folder: str | None, used: set[str]) -> Counts:
+        """Media that are only paths are read from `folder`, and added to the files `used`."""
+        storage = Storage(self._access)
+
+        def read_file(path: str) -> bytes:
+            used.add(url := _within(folder, path))
+            return storage.source(url).read(0, None).tobytes()
+
+        undecoded = {split: rows.decode(False) for split, rows in splits.items()}
+        return self._write(partial(gather_rows, undecoded, read_file=read_file))
+
     def _write(self, gather: Callable[[Path], Gathered]) -> Counts:
         seed = Options.seed if self._arguments.shuffles else None
         return write_folder(gather, self._arguments.output, self._arguments.shard_size, seed)
@@ -210,11 +221,13 @@ def _makes_members(reader: Reader) -> bool:
     return bool(reader.plan.joins or any(feed.lifts or feed.pattern for feed in feeds))
 
 
-def _within(folder: str, path: str) -> str:
+def _within(folder: str | None, path: str) -> str:
     """A stranger's table may name any file or address, and the shards may then be published."""
     url = path.removeprefix("file://")
     url = url if "://" in url or os.path.isabs(url) else f"{folder}/{url}"
-    if is_local(folder) and is_local(url):
+    if not folder:
+        is_within = False
+    elif is_local(folder) and is_local(url):
         is_within = Path(url).resolve().is_relative_to(Path(folder).resolve())
     else:
         is_within = url.startswith(f"{folder}/") and not re.search(r"(?i)(\.|%2e){2}|::", url)

@@ -107,7 +107,7 @@ def has_media(table: str, access: Access) -> bool:
 def read_parquet(
     address: Mapping[str, Any], options: Options, access: Access
 ) -> tuple[dict[str, datasets.IterableDataset], set[str]]:
-    """An undecoded stream for each split, and all their files. `columns` never drop the key."""
+    """A stream for each split, and all their files. `columns` never drop the key."""
     given = {**address, "storage_options": access.storage_options}
     with registered():
         builder = datasets.load_dataset_builder(**given)
@@ -125,8 +125,7 @@ def read_parquet(
         for split, rows in splits.items():
             keys = {KEY}.intersection(rows.column_names or ()).difference(entries.values())
             splits[split] = rows.select_columns([*entries.values(), *keys]).rename_columns(renamed)
-    streams = {str(split): rows.decode(False) for split, rows in splits.items()}
-    return streams, set().union(*builder.config.data_files.values())
+    return dict(splits), set().union(*builder.config.data_files.values())
 
 
 def _resolved(files: Files) -> Any:
