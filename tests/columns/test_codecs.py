@@ -227,3 +227,20 @@ def test_npz_inflates_within_bounds():
         archive.writestr("a.npy", npy_bytes(np.zeros(1)))
     with pytest.raises(ValueError, match="compressed"):
         read_npz(out.getbuffer(), limit=7999)
+
+
+def test_an_empty_array_has_the_lengths_that_all_others_have(stream):
+    shapes = [(2, 4), (0, 4), (1, 4), (0, 4)]
+    members = {f"{n}.npy": npy_bytes(np.ones(shape, "f4")) for n, shape in enumerate(shapes)}
+    members |= {"4.npz": npz_bytes(masks=np.ones((0, 3, 5), "u1"))}
+    for format in (None, "numpy", "torch"):
+        *rows, last = stream.load(members).with_format(format)
+        assert [row["npy"].shape for row in rows] == shapes
+        assert last["npz"]["masks"].shape == (0, 3, 5)
+    assert [a.shape for a in stream.column("npy", members, infer_samples=1)[:4]] == shapes
+
+
+def test_a_declared_shape_holds_for_an_empty_array(mode):
+    features = datasets.Features(npy=datasets.Array2D((None, 4), "float32"))
+    ds = mode.load({"a.npy": npy_bytes(np.ones((0, 4), "f4"))}, features=features)
+    assert [row["npy"].shape for row in ds.with_format("numpy")] == [(0, 4)]

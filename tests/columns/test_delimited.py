@@ -39,10 +39,13 @@ def test_an_integer_that_no_number_holds_stays_text():
     assert read(f"key,n\na,1\nb,{10**20 + 1}")[1]["n"] == str(10**20 + 1)
 
 
-@pytest.mark.parametrize("value", ["0,5", "1.200", "1 200"])
-def test_a_number_that_is_ambiguous_stays_text_and_is_named(value):
+@pytest.mark.parametrize(
+    ("separator", "value"), [(";", "0,5"), (";", "1.234"), ("\t", "1.200"), (",", "1 200")]
+)
+def test_a_number_that_is_ambiguous_stays_text_and_is_named(separator, value):
     with pytest.warns(UserWarning, match=f"'n' is read as text.*'{value}'"):
-        assert [row["n"] for row in read(f"key;n\na;7\nb;{value}")] == ["7", value]
+        rows = read(f"key;n\na;7\nb;{value}".replace(";", separator))
+    assert [row["n"] for row in rows] == ["7", value]
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,17 @@
 """Input past a limit is refused, in a process whose memory and processor time are capped."""
 
 import gzip
+import io
 import multiprocessing
 import sys
 import tarfile
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 
-from tests.support import ours, tar_bytes, text_members, write_tar
+from tests.support import npy_bytes, ours, tar_bytes, text_members, write_tar
 from webdataset_builder import WebDatasetError
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's resource limits")
@@ -27,7 +30,19 @@ def many(names):
     return tar_bytes([(name, b"") for name in names], tarfile.USTAR_FORMAT)
 
 
+def saved_by_torch(value):
+    torch.save(value, file := io.BytesIO())
+    return tar_bytes({"a.pth": file.getvalue()})
+
+
+def shared_lists(depth):
+    return [shared_lists(depth - 1)] * 9 if depth else 0
+
+
 CASES = {
+    "expanded tensor": (lambda: saved_by_torch(torch.ones(1).expand(1 << 28)), "a.pth.*limit"),
+    "shared lists": (lambda: saved_by_torch(shared_lists(30)), "a.pth.*limit"),
+    "empty rows": (lambda: tar_bytes({"a.npy": npy_bytes(np.ones((1 << 30, 0)))}), "a.npy.*limit"),
     "terabytes": (lambda: claim(5 << 40), "a.bin.*cut inside a member"),
     "just under the limit": (lambda: claim(2**31 - 9), "a.bin.*cut inside a member"),
     "impossible size": (lambda: claim(1 << 80), "a.bin.*impossible size"),
@@ -47,32 +62,88 @@ CASES = {
 }
 
 
-def refuse(urls, message):
+def capped(folder, function, *arguments):
+    # Whatever a load sets up once is set up before the caps apply.
+    list(ours(write_tar(folder / "first.tar", text_members(1)), streaming=True))
+    process = multiprocessing.get_context("fork").Process(target=run, args=(function, arguments))
+    process.start()
+    process.join()
+    assert process.exitcode == 0
+
+
+def run(function, arguments):
     import resource
 
     (used,) = (s for s in Path("/proc/self/status").read_text().splitlines() if "VmData" in s)
     memory = int(used.split()[1]) * 1024 + MORE_MEMORY
     resource.setrlimit(resource.RLIMIT_DATA, (memory, memory))
     resource.setrlimit(resource.RLIMIT_CPU, (SECONDS, SECONDS))
+    function(*arguments)
+
+
+def refuse(urls, message, options):
     for url, streaming in urls:
         with pytest.raises(WebDatasetError, match=message) as caught:
-            list(ours(url, streaming=streaming, num_threads=1))
+            list(ours(url, streaming=streaming, num_threads=1, **options))
         assert "MemoryError" not in str(caught.value)
 
 
 @pytest.mark.parametrize(("make", "message"), CASES.values(), ids=CASES)
 def test_refused_within_the_caps(tmp_path, make, message):
     plain, compressed, shard = tmp_path / "a.tar", tmp_path / "a.tgz", make()
-    # Whatever a load sets up once is set up before the caps apply.
-    plain.write_bytes(tar_bytes(text_members(1)))
-    list(ours(str(plain), streaming=True))
     plain.write_bytes(shard)
     compressed.write_bytes(gzip.compress(shard, 1))
     urls = [(str(plain), False), (str(compressed), True)]
-    process = multiprocessing.get_context("fork").Process(target=refuse, args=(urls, message))
-    process.start()
-    process.join()
-    assert process.exitcode == 0
+    capped(tmp_path, refuse, urls, message, {})
+
+
+def count_rows(url, count, options):
+    assert sum(1 for _ in ours(url, streaming=True, **options)) == count
+
+
+@pytest.mark.parametrize("field", ["npz", "npy", "pth"])
+def test_small_members_of_large_values_are_read_within_the_caps(tmp_path, field):
+    file = io.BytesIO()
+    if field == "npz":
+        np.savez_compressed(file, mask=np.zeros(1 << 23, np.uint8))
+    elif field == "npy":
+        np.save(file, np.ones((1 << 20, 0)))
+    else:
+        torch.save(torch.ones(1).expand(1 << 21), file)
+    url = write_tar(tmp_path / "a.tar", {f"{n}.{field}": file.getvalue() for n in range(100)})
+    capped(tmp_path, count_rows, url, 100, {"infer_samples": 1})
+
+
+@pytest.mark.parametrize(
+    ("start", "repeated", "message"),
+    [
+        (b'{"key": "a", "n": 1}', b"\n", None),
+        (b"", b'{"key": "a"}\n', "the key 'a' twice"),
+        (b'{"key": "', b"a", "longer than the limit"),
+        (b'[{"key": "', b"a", "longer than the limit"),
+        (b"", b"{}\n", "no column"),
+    ],
+)
+def test_a_small_side_file_of_much_text(tmp_path, start, repeated, message):
+    piece = repeated * ((1 << 20) // len(repeated))
+    (side := tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(start) + gzip.compress(piece) * 32)
+    url, options = write_tar(tmp_path / "a.tar", {"a.txt": b""}), {"join": side}
+    if message:
+        capped(tmp_path, refuse, [(url, True)], message, options)
+    else:
+        capped(tmp_path, count_rows, url, 1, options)
+
+
+@pytest.mark.parametrize("start", [b"v1.2 1\n", b"\0"])
+def test_an_index_of_gigabytes_is_not_read(tmp_path, start):
+    url, options = write_tar(tmp_path / "a.tar", {"a.txt": b""}), {"shuffle": 2}
+    with open(tmp_path / "a.idx", "wb") as file:
+        file.write(start)
+        file.truncate(3 << 30)
+    if start == b"\0":  # Energon's indexes have the same name.
+        capped(tmp_path, count_rows, url, 1, options)
+    else:
+        capped(tmp_path, refuse, [(url, True)], "larger than the shard itself", options)
 
 
 def test_a_member_over_2_gb_names_the_option_that_loads_it(tmp_path, streaming):

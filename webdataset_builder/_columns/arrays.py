@@ -3,19 +3,25 @@
 import ast
 import io
 import math
+import operator
 import re
 import struct
 import zipfile
+from collections.abc import Sized
 from functools import lru_cache
-from typing import Any
+from itertools import accumulate
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+T = TypeVar("T")
+
 NPY_MAGIC = b"\x93NUMPY"
 LONGEST_NPY_HEADER = 10_000
-# An empty array's other axes cost no bytes in the file, but do in Arrow's offsets.
-MOST_EMPTY_ROWS = 1 << 20
+# A few bytes can stand for a huge value: an expanded tensor, lists that share their items, or an
+# empty array, whose other axes cost offsets in Arrow. It may take so many bytes, or grow so much.
+SMALL_VALUE, MOST_GROWTH = 16 << 20, 16
 
 ZIP_MAGIC = b"PK\x03\x04"
 # Before version 1.6, torch wrote no zip but pickles, and this number in the first of them.
@@ -26,6 +32,11 @@ _TENBIN_DTYPES = {kind + size for kind in "fiu" for size in "1248"} - {"f1"}
 
 
 def read_npy(data: memoryview) -> NDArray[Any]:
+    array = _npy(data)
+    return array if array.size else _bounded(array, len(data))
+
+
+def _npy(data: memoryview) -> NDArray[Any]:
     if data[:6] != NPY_MAGIC or len(data) < 12 or data[6] not in (1, 2, 3):
         raise ValueError("it is not a .npy file")
     start = 10 if data[6] == 1 else 12
@@ -57,7 +68,7 @@ def _npy_header(text: bytes) -> tuple[np.dtype[Any], tuple[int, ...], bool]:
 def read_npz(data: memoryview, limit: int) -> dict[str, NDArray[Any]]:
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         entries = archive.infolist()
-        if sum(entry.file_size for entry in entries) > limit:
+        if (size := sum(entry.file_size for entry in entries)) > limit:
             raise ValueError(f"it inflates past max_member_size={limit}")
         if {entry.compress_type for entry in entries} - {zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED}:
             # `zipfile` inflates the others without any bound.
@@ -66,8 +77,8 @@ def read_npz(data: memoryview, limit: int) -> dict[str, NDArray[Any]]:
         for entry in entries:
             with archive.open(entry) as file:
                 content = memoryview(file.read(entry.file_size))
-            arrays[entry.filename.removesuffix(".npy")] = read_npy(content)
-        return arrays
+            arrays[entry.filename.removesuffix(".npy")] = _npy(content)
+        return _bounded(arrays, size)
 
 
 def read_tenbin(data: memoryview) -> list[NDArray[Any]]:
@@ -82,7 +93,7 @@ def read_tenbin(data: memoryview) -> list[NDArray[Any]]:
             raise ValueError("an array's header is malformed")
         shape = struct.unpack(f"<{rank}q", header[24:])
         arrays.append(_shaped(numbers, np.dtype("<" + code), shape))
-    return arrays
+    return _bounded(arrays, len(data))
 
 
 def _tenbin_chunk(data: memoryview, at: int) -> tuple[memoryview, int]:
@@ -96,13 +107,43 @@ def read_torch(data: memoryview) -> Any:
     # Most of what is not torch's is told here, without the seconds that importing it takes.
     if data[:4] != ZIP_MAGIC and OLD_TORCH_MAGIC not in bytes(data[:32]):
         raise ValueError("it was not written by torch.save")
+    if data[:4] == ZIP_MAGIC:  # torch compresses nothing, but would inflate whatever it is given.
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            _require_bounded(sum(entry.file_size for entry in archive.infolist()), len(data))
     import torch
 
     try:
-        return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+        value = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
     except Exception:
         # torch's own message advises turning the protection off.
         raise ValueError("it is damaged, or holds objects that would need pickle") from None
+    return _bounded(value, len(data))
+
+
+def weight(value: Any, known: dict[int, int] | None = None) -> int:
+    """About the bytes that a decoded value takes in Arrow. What it holds twice counts twice."""
+    if hasattr(value, "shape") and hasattr(value, "nbytes"):
+        return int(value.nbytes) + 4 * sum(accumulate(value.shape[:-1], operator.mul))
+    if not isinstance(value, dict | list | tuple | set):
+        return 8 + (len(value) if isinstance(value, Sized) else 0)
+    known = {} if known is None else known
+    if id(value) not in known:
+        items = [*value, *value.values()] if isinstance(value, dict) else value
+        known[id(value)] = 64 + sum(weight(item, known) for item in items)
+    return known[id(value)]
+
+
+def _bounded(value: T, stored: int) -> T:
+    _require_bounded(weight(value), stored)
+    return value
+
+
+def _require_bounded(size: int, stored: int) -> None:
+    if size > max(SMALL_VALUE, MOST_GROWTH * stored):
+        raise ValueError(
+            f"its {stored} bytes stand for a value past the limit of {SMALL_VALUE >> 20} MiB, or "
+            f"{MOST_GROWTH} times its size"
+        )
 
 
 def _shaped(data: memoryview, dtype: np.dtype[Any], shape: tuple[int, ...]) -> NDArray[Any]:
@@ -110,6 +151,4 @@ def _shaped(data: memoryview, dtype: np.dtype[Any], shape: tuple[int, ...]) -> N
         raise ValueError("its header is malformed")
     if len(data) != math.prod(shape) * dtype.itemsize:
         raise ValueError(f"it has {len(data)} bytes for {dtype} of shape {shape}")
-    if not len(data) and math.prod(filter(None, shape)) > MOST_EMPTY_ROWS:
-        raise ValueError(f"it is empty, yet claims the shape {shape}")
     return np.frombuffer(data, dtype).reshape(shape)

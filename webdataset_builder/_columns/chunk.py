@@ -39,10 +39,17 @@ class Chunk:
     """Why a member's bytes are not there, by its row."""
     heads: Ints | None = None
     """Where each member's head lies, if some were read apart so that their bodies would join."""
+    values: dict[int, Any] = field(default_factory=dict)
+    """The members that have been decoded already, by row."""
 
     def __getitem__(self, samples: slice) -> "Chunk":
-        rows = slice(*self.samples.bounds[[samples.start, samples.stop]])
-        return self._with(self.samples[samples], rows)
+        start, stop = self.samples.bounds[[samples.start, samples.stop]].tolist()
+        chunk = self._with(self.samples[samples], slice(start, stop))
+        chunk.problems, chunk.values = (
+            {row - start: item for row, item in by_row.items() if start <= row < stop}
+            for by_row in (self.problems, self.values)
+        )
+        return chunk
 
     def where(self, kept: Mask) -> "Chunk":
         return self._with(self.samples.where(kept), kept[self.samples.owner])
@@ -138,13 +145,13 @@ class Decoder:
         return gather(*self.chunk.places(rows), self.chunk.size[rows])
 
     def decode(self, rows: Ints) -> dict[int, Any]:
-        (buffer, places), values = self.chunk.places(rows), {}
+        (buffer, places), known, values = self.chunk.places(rows), self.chunk.values, {}
         data, codes = buffer.data, self.samples.field[rows].tolist()
         decoders = {c: self.selection.codecs.of(self.samples.fields[c]).decode for c in set(codes)}
         ranges = zip(places.tolist(), self.chunk.size[rows].tolist(), strict=True)
         for row, code, (at, size) in zip(rows.tolist(), codes, ranges, strict=True):
             try:
-                values[row] = decoders[code](data[at : at + size])
+                values[row] = known[row] if row in known else decoders[code](data[at : at + size])
             except Exception as error:  # A user's decoder may raise anything.
                 remedy = f"Repair the member, pass decoders={{{self.field(row)!r}: 'bytes'}}"
                 cause = f"the member cannot be decoded: {type(error).__name__}: {str(error)[:200]}"

@@ -117,8 +117,10 @@ def _typed(cells: pa.ChunkedArray, name: str, separator: str) -> pa.ChunkedArray
         return cells
     values = values_of(cells)
     count, fractions = len(values) - values.null_count, unlike(r"-?\d+")
-    # Where a spreadsheet separates cells by semicolons, 1.200 may be twelve hundred.
-    is_ambiguous = separator == ";" and len(fractions) and not len(unlike(_POINTED_THOUSANDS))
+    # 1.200 may be twelve hundred: where semicolons separate cells, or where 7 is not 7.000.
+    has_spare_zero = len(fractions) < count and pc.any(pc.ends_with(fractions, "0")).as_py()
+    is_local = (separator == ";" and len(fractions)) or has_spare_zero
+    is_ambiguous = is_local and not len(unlike(_POINTED_THOUSANDS))
     for type_, pattern in _SPELLINGS.items():
         if count and not is_ambiguous and not len(unlike(pattern)):
             with suppress(pa.ArrowInvalid):  # An integer may have more than 64 bits.

@@ -44,6 +44,8 @@ class Array:
     ndim: int
     long: bool = False
     """Holds integers that a float would round."""
+    lengths: tuple[int, ...] = ()
+    """Of each axis, if all arrays agree in it, or else 0. Nested lists of no rows cannot tell."""
 
 
 @dataclass(frozen=True)
@@ -316,13 +318,21 @@ def _type_of_class(cls: type, values: list[Any], depth: int) -> Type:
 
 def _type_of_arrays(arrays: list[Any]) -> Type:
     joined: Type = NULL
-    for dtype, ndim in dict.fromkeys((array.dtype, array.ndim) for array in arrays):
+    shapes: dict[tuple[Any, int], set[tuple[int, ...]]] = {}
+    for array in arrays:
+        shapes.setdefault((array.dtype, array.ndim), set()).add(array.shape)
+    for (dtype, ndim), of_kind in shapes.items():
         long = False
         if dtype.kind in "iu" and dtype.itemsize == 8:
             flat = np.concatenate([array for array in arrays if array.dtype == dtype], axis=None)
             long = max(int(flat.max(initial=0)), -int(flat.min(initial=0))) > EXACT_IN_FLOAT
-        joined = join(joined, Array(dtype.newbyteorder("="), ndim, long))
+        joined = join(joined, Array(dtype.newbyteorder("="), ndim, long, _agreed(of_kind)))
     return joined
+
+
+def _agreed(shapes: Iterable[tuple[int, ...]]) -> tuple[int, ...]:
+    axes = zip(*filter(None, shapes), strict=True)
+    return tuple(lengths[0] if len(set(lengths)) == 1 else 0 for lengths in axes)
 
 
 def _join_arrays(first: Array, second: Array) -> Type:
@@ -333,9 +343,8 @@ def _join_arrays(first: Array, second: Array) -> Type:
     if dtype.kind == "f" and long:
         return JSON
     # NumPy promotes uint64 and a signed integer to a float.
-    return Array(
-        np.dtype("i8") if kinds == set("iu") and dtype.kind == "f" else dtype, first.ndim, long
-    )
+    dtype = np.dtype("i8") if kinds == set("iu") and dtype.kind == "f" else dtype
+    return Array(dtype, first.ndim, long, _agreed([first.lengths, second.lengths]))
 
 
 def _keys_are_data(in_all: int, in_largest: int) -> bool:

@@ -14,6 +14,7 @@ from .._storage.storage import Storage
 from .._subset.judge import VERDICT_VERSION
 from .._tar.index_formats import (
     KEPT_INDEX_VERSION,
+    REINDEX,
     Listing,
     is_dali_index,
     read_dali_index,
@@ -26,6 +27,7 @@ from .index import Index, Stored, stale
 from .scan import can_hop_through, is_compressed, scan, try_scan_copy
 from .shard import Shard
 
+SMALL_INDEX = 16 << 20
 MOST_HELD, MOST_HELD_MEMBERS = 64, 500_000
 
 
@@ -107,7 +109,7 @@ class Indexes:
         if shard.sidecar is None:
             return None
         try:
-            data = self._storage.source(shard.sidecar).read(0, None).tobytes()
+            data = self._storage.source(shard.sidecar).read(0, SMALL_INDEX + 1).tobytes()
         except (MissingShardError, AccessError):
             if shard.is_sidecar_optional:
                 return None
@@ -115,7 +117,7 @@ class Indexes:
         if shard.is_sidecar_optional and not is_dali_index(data):
             return None  # Energon has a format of its own under the same name.
         try:
-            listing = read_dali_index(data)
+            listing = read_dali_index(self._whole(shard, data))
         except ShardError as error:
             error.cause += f" ({public_url(shard.sidecar)!r})"
             raise error.in_shard(shard.url) from None
@@ -123,6 +125,16 @@ class Indexes:
             return None
         correction = partial(_rescan_and_judge, self._naming, shard.sidecar, listing)
         return Index(listing, self._naming, Stored(shard.sidecar, correction))
+
+    def _whole(self, shard: Shard, head: bytes) -> bytes:
+        """An index spends fewer bytes on a member than the 512 of its header in the shard."""
+        if len(head) <= SMALL_INDEX or not is_dali_index(head):
+            return head
+        index, size = self._storage.source(shard.sidecar or ""), SMALL_INDEX
+        size = max(size, self._storage.source(shard.url).stat().size or 0)
+        if (index.stat().size or 0) > size:
+            raise ShardError("its index is past the limit: larger than the shard itself", REINDEX)
+        return index.read(0, size).tobytes()
 
     def from_cache(self, source: Source) -> Index | None:
         path = self.kept_path(source)

@@ -1,6 +1,7 @@
-"""Decompresses members that are compressed by themselves, and cuts parts down to size."""
+"""Cuts parts down to size, by what their members decompress and decode to."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
@@ -8,12 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import _sizes
-from .._columns.chunk import Chunk
+from .._columns.arrays import weight
+from .._columns.chunk import HEAD, Chunk
 from .._columns.selection import Selection
 from .._errors import OR_SKIP, SampleError, ShardError, WebDatasetError
 from .._options import LARGEST_MEMBER
 from .._storage.compression import STEP, compression_of, decompress
-from .._tar.buffers import runs_of
+from .._tar.buffers import Ints, runs_of
 from .._tar.members import FILE
 from .._tar.samples import Samples
 from .part import Part
@@ -29,6 +31,56 @@ class _Content(NamedTuple):
 
 
 def bounded_parts(part: Part, selection: Selection) -> Iterator[Part]:
+    for each in _by_size(part, selection):
+        rows = _growing_members(each.chunk, selection)
+        yield from _by_weight(each, rows, selection) if len(rows) else [each]
+
+
+def _growing_members(chunk: Chunk, selection: Selection) -> Ints:
+    """Those whose size does not tell the memory that their values take."""
+    samples, codec_of = chunk.samples, selection.codecs.of
+    if not any(codec_of(field).arrays_from is not None for field in samples.fields):
+        return np.empty(0, np.int64)
+    is_read = selection.needs_bytes(samples) & (samples.members.kind == FILE) & (chunk.size > 0)
+    is_npy = is_read & samples.of_fields(lambda field: bool(codec_of(field).decode_split))
+    grows = is_read & samples.of_fields(lambda field: codec_of(field).arrays_from is not None)
+    # An `.npy` file can grow only if it is empty, and then it ends with its header's line end.
+    starts = chunk.at if chunk.heads is None else np.where(chunk.size > HEAD, chunk.at, chunk.heads)
+    grows[is_npy] = chunk.data[(starts + chunk.size - 1)[is_npy]] == ord("\n")
+    return np.flatnonzero(grows)
+
+
+def _by_weight(part: Part, rows: Ints, selection: Selection) -> Iterator[Part]:
+    """Decodes these members, and hands out each run of samples whose values fill a part."""
+    chunk, limit = part.chunk, _sample_limit(selection)
+    samples, owners = chunk.samples, chunk.samples.owner[rows]
+    data, places = chunk.places(rows)
+    start = size = 0
+    for run in runs_of(owners):
+        of_sample = 0
+        for row, at in zip(rows[run].tolist(), places[run].tolist(), strict=True):
+            # A member that cannot be decoded is reported when its column is made.
+            with suppress(Exception):
+                codec = selection.codecs.of(samples.fields[samples.field[row]])
+                chunk.values[row] = codec.decode(data.data[at : at + chunk.size[row]])
+                of_sample += weight(chunk.values[row])
+            if of_sample > limit:
+                cause = f"the sample's members together decode past the limit of {limit} bytes"
+                error = SampleError(cause, f"Select fewer with `columns`, {OR_SKIP}")
+                chunk.problems |= dict.fromkeys(rows[run].tolist(), error)
+                break
+        size, stop = size + of_sample, int(owners[run.start]) + 1
+        if size > _sizes.LARGEST_PART and stop < len(part):
+            yield part.cut(start, stop)
+            start, size, chunk.values = stop, 0, {}
+    yield part.cut(start, len(part))
+
+
+def _sample_limit(selection: Selection) -> int:
+    return min(MEMBERS_PER_SAMPLE * selection.codecs.size_limit, LARGEST_MEMBER)
+
+
+def _by_size(part: Part, selection: Selection) -> Iterator[Part]:
     samples, largest = part.chunk.samples, _sizes.LARGEST_PART
     needed = selection.needs_bytes(samples)
     compressed = samples.of_fields(selection.codecs.is_compressed)
@@ -72,8 +124,7 @@ def _inflated_members(
     members: dict[int, tuple[memoryview, str]], selection: Selection
 ) -> dict[int, _Content]:
     """The compressed members of one sample, by row."""
-    limit = min(MEMBERS_PER_SAMPLE * selection.codecs.size_limit, LARGEST_MEMBER)
-    contents, size = {}, 0
+    contents, size, limit = {}, 0, _sample_limit(selection)
     for row, (data, field) in members.items():
         room = _sizes.LARGEST_PART - size
         contents[row] = _measured(data, field, selection.codecs.size_limit, room)

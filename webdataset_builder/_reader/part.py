@@ -67,7 +67,7 @@ class Part:
 
     def drop_bytes(self) -> None:
         """The generators that made the part hold it while they wait, and would hold these too."""
-        self.chunk.data = np.empty(0, np.uint8)
+        self.chunk.data, self.chunk.values = np.empty(0, np.uint8), {}
 
     def _in_shard(self, sample: int) -> Position | None:
         if sample == len(self):

@@ -174,7 +174,7 @@ def _items(pieces: Iterator[bytes]) -> Iterator[tuple[bytes, int]]:
                 is_at_end = len(text) - error.pos <= _LONGEST_TOKEN or "Unterminated" in error.msg
                 if piece and is_at_end:
                     break  # The rest of the item is in the next piece.
-                raise _bad_line(line + text.count("\n", done, error.pos), error.msg) from None
+                raise _bad_line(line + text.count("\n", done, error.pos), error) from None
             except (ValueError, RecursionError) as error:
                 raise _bad_line(line + text.count("\n", done, start), error) from None
             line += text.count("\n", done, start)
@@ -229,4 +229,5 @@ def _objects(records: pa.RecordBatch, type_: Type) -> tuple[pa.Array, Type]:
 
 
 def _bad_line(number: int, cause: object) -> ShardError:
+    cause = cause.msg if isinstance(cause, json.JSONDecodeError) else cause
     return ShardError(f"line {number} of this side file: {cause}", REPAIR)

@@ -71,6 +71,8 @@ class Ours(LikeParent):
 class Value(Ours, datasets.Value):
     ndim = 0
     """How many of the lists around this value are the axes of one array."""
+    lengths: tuple[int, ...] = ()
+    """What an empty array is taken to have for each axis, as (0, 4) does among (n, 4)."""
 
 
 class Json(Ours, datasets.Json):

@@ -187,7 +187,8 @@ def _feature(type_: Type) -> Any:
     element = Array(type_.dtype, 0) if isinstance(type_, Array) else type_
     plain = datasets.Features.from_arrow_schema(pa.schema({"value": arrow_type(element)}))
     feature = Value(plain["value"].dtype)
-    feature.ndim = type_.ndim if isinstance(type_, Array) else 0
+    if isinstance(type_, Array):
+        feature.ndim, feature.lengths = type_.ndim, type_.lengths
     for _ in range(feature.ndim):
         feature = datasets.List(feature)
     return feature

@@ -200,7 +200,8 @@ def array_layout(array: pa.Array, feature: Any) -> tuple[Any, Ints] | None:
     ndim = array_ndim(feature)
     if not ndim:
         return None
-    shapes = np.zeros((len(array), ndim), np.int64)
+    shapes, [leaf] = np.zeros((len(array), ndim), np.int64), leaves(feature)
+    shapes[:] = [n or 0 for n in getattr(leaf, "shape", getattr(leaf, "lengths", ()))] or 0
     counts = np.ones(len(array), np.int64)
     for axis in range(ndim):
         if array.null_count:
