@@ -15,7 +15,7 @@ import msgpack
 import numpy as np
 import pytest
 
-from tests.reader.routes import cached, mode  # noqa: F401
+from tests.reader.routes import cached, mode, stream  # noqa: F401
 from tests.support import image_bytes, npy_bytes
 from webdataset_builder import WebDatasetError
 from webdataset_builder._columns.arrays import read_npy, read_npz, read_tenbin

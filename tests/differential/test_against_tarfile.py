@@ -15,7 +15,6 @@ import pytest
 
 from tests.differential import model
 from tests.differential.cases import draw
-from tests.differential.known_faults import FAULTS
 from tests.servers import serve, serve_hub
 from tests.support import keys, ours
 from webdataset_builder import SampleError, WebDatasetError
@@ -29,9 +28,6 @@ def test_a_load_gives_the_rows_of_the_model(seed, tmp_path, use_sizes):
     (folder := tmp_path / "org/repo").mkdir(parents=True)
     case = draw(seed, folder)
     print(case)
-    for fault, applies in FAULTS.items():
-        if applies(case):
-            pytest.skip(fault)
     use_sizes(**case.sizes)
     with ExitStack() as stack:
         base = str(folder)

@@ -70,7 +70,7 @@ def read_side(
             wanted = f"{' or '.join(map(repr, keys))} (join_on names another)"
             return Side(read_delimited(lines, keys.__contains__, wanted), on, title)
         records = _array_items if start == b"[" else _lines
-        table, types = _json_table(records(chain([head], pieces)), lambda: records(_pieces(source)))
+        table, types = _json_table(records(chain([head], pieces)), records, source, on)
     return Side(table or pa.table({keys[0]: pa.array([], pa.string())}), on, title, types)
 
 
@@ -187,7 +187,10 @@ def _items(pieces: Iterator[bytes]) -> Iterator[tuple[bytes, int]]:
 
 
 def _json_table(
-    records: Iterator[pa.RecordBatch], again: Callable[[], Iterator[pa.RecordBatch]]
+    records: Iterator[pa.RecordBatch],
+    records_in: Callable[[Iterator[bytes]], Iterator[pa.RecordBatch]],
+    source: Source,
+    on: str | None,
 ) -> tuple[pa.Table | None, Schema]:
     """Records are read as `json` members are, since Arrow's own guesses make dates of text."""
     type_: Type = NULL
@@ -195,12 +198,13 @@ def _json_table(
         batches: list[pa.RecordBatch] = []
         for batch in in_large_chunks(filter(len, records)):
             objects, type_ = _objects(batch, type_)
+            key_column(objects.type.names, on, _title(source))  # A wrong file is refused early.
             batches.append(pa.RecordBatch.from_struct_array(objects))
         if not isinstance(type_, dict):
             return None, {}
         if all(batch.schema == batches[-1].schema for batch in batches):
             return pa.Table.from_batches(batches), type_
-        records = again()  # Later records have widened the type.
+        records = records_in(_pieces(source))  # Later records have widened the type.
 
 
 def _objects(records: pa.RecordBatch, type_: Type) -> tuple[pa.Array, Type]:
