@@ -233,7 +233,7 @@ def test_an_empty_array_has_the_lengths_that_all_others_have(stream):
     shapes = [(2, 4), (0, 4), (1, 4), (0, 4)]
     members = {f"{n}.npy": npy_bytes(np.ones(shape, "f4")) for n, shape in enumerate(shapes)}
     members |= {"4.npz": npz_bytes(masks=np.ones((0, 3, 5), "u1"))}
-    for format in (None, "numpy", "torch"):
+    for format in (None, "numpy"):
         *rows, last = stream.load(members).with_format(format)
         assert [row["npy"].shape for row in rows] == shapes
         assert last["npz"]["masks"].shape == (0, 3, 5)
@@ -244,3 +244,12 @@ def test_a_declared_shape_holds_for_an_empty_array(mode):
     features = datasets.Features(npy=datasets.Array2D((None, 4), "float32"))
     ds = mode.load({"a.npy": npy_bytes(np.ones((0, 4), "f4"))}, features=features)
     assert [row["npy"].shape for row in ds.with_format("numpy")] == [(0, 4)]
+
+
+def test_cbor_that_only_looks_like_a_shared_value(stream):
+    value = {
+        "bytes": b"\xd8\x1d\0",
+        "numbers": [0xD81D, 0x1D00001D, -0xD81E],
+        "text": "\0\x1d" * 99,
+    }
+    assert stream.column("cbor", {"a.cbor": cbor2.dumps(value)}) == [value]

@@ -11,6 +11,7 @@ import pyarrow.parquet
 import pytest
 from torch.utils.data import DataLoader
 
+from tests.servers import serve_hub
 from tests.support import image_bytes, npy_bytes, ours, write_tar
 from webdataset_builder import SchemaError
 
@@ -173,3 +174,10 @@ def test_a_resumed_stream_has_them(load):
     resumed = load(shuffle=16)
     resumed.load_state_dict(stream.state_dict())
     assert by_number([*first, *resumed]) == list(map(expected, range(COUNT)))
+
+
+def test_push_to_hub_stops_before_it_uploads(load, tmp_path):
+    (tmp_path / "org/repo").mkdir(parents=True)
+    with serve_hub(tmp_path) as hub, pytest.raises(SchemaError, match="would be lost"):
+        load().push_to_hub("org/repo", token=False)
+    assert {request.method for request in hub.requests} <= {"GET", "HEAD"}

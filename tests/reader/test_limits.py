@@ -7,6 +7,7 @@ import sys
 import tarfile
 from pathlib import Path
 
+import cbor2
 import numpy as np
 import pytest
 import torch
@@ -35,6 +36,10 @@ def saved_by_torch(value):
     return tar_bytes({"a.pth": file.getvalue()})
 
 
+def as_cbor(value, **options):
+    return tar_bytes({"a.cbor": cbor2.dumps(value, **options)})
+
+
 def shared_lists(depth):
     return [shared_lists(depth - 1)] * 9 if depth else 0
 
@@ -57,6 +62,8 @@ CASES = {
     "deep msgpack": (lambda: tar_bytes({"a.mp": b"\x91" * 10**6}), "a.mp.*decoded"),
     "deep cbor": (lambda: tar_bytes({"a.cbor": b"\x81" * 10**6}), "a.cbor.*decoded"),
     "long msgpack": (lambda: tar_bytes({"a.mp": b"\xdd\x7f\xff\xff\xff"}), "a.mp.*decoded"),
+    "shared cbor": (lambda: as_cbor(shared_lists(30), value_sharing=True), "a.cbor.*shared"),
+    "cbor strings": (lambda: as_cbor(["a" * 10**6] * 9999, string_referencing=True), "cbor.*limit"),
     "long cbor": (lambda: tar_bytes({"a.cbor": b"\x9a\x7f\xff\xff\xff"}), "a.cbor.*decoded"),
     "fields": (lambda: many(f"a.{n}" for n in range(4097)), "limit is 4096"),
 }

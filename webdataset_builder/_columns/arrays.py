@@ -7,7 +7,7 @@ import operator
 import re
 import struct
 import zipfile
-from collections.abc import Sized
+from collections.abc import Mapping, Sized
 from functools import lru_cache
 from itertools import accumulate
 from typing import Any, TypeVar
@@ -20,7 +20,7 @@ T = TypeVar("T")
 NPY_MAGIC = b"\x93NUMPY"
 LONGEST_NPY_HEADER = 10_000
 # A few bytes can stand for a huge value: an expanded tensor, lists that share their items, or an
-# empty array, whose other axes cost offsets in Arrow. It may take so many bytes, or grow so much.
+# empty array, whose other axes cost offsets in Arrow. A value past both of these is refused.
 SMALL_VALUE, MOST_GROWTH = 16 << 20, 16
 
 ZIP_MAGIC = b"PK\x03\x04"
@@ -33,7 +33,7 @@ _TENBIN_DTYPES = {kind + size for kind in "fiu" for size in "1248"} - {"f1"}
 
 def read_npy(data: memoryview) -> NDArray[Any]:
     array = _npy(data)
-    return array if array.size else _bounded(array, len(data))
+    return array if array.size else bounded(array, len(data))
 
 
 def _npy(data: memoryview) -> NDArray[Any]:
@@ -78,7 +78,7 @@ def read_npz(data: memoryview, limit: int) -> dict[str, NDArray[Any]]:
             with archive.open(entry) as file:
                 content = memoryview(file.read(entry.file_size))
             arrays[entry.filename.removesuffix(".npy")] = _npy(content)
-        return _bounded(arrays, size)
+        return bounded(arrays, size)
 
 
 def read_tenbin(data: memoryview) -> list[NDArray[Any]]:
@@ -93,7 +93,7 @@ def read_tenbin(data: memoryview) -> list[NDArray[Any]]:
             raise ValueError("an array's header is malformed")
         shape = struct.unpack(f"<{rank}q", header[24:])
         arrays.append(_shaped(numbers, np.dtype("<" + code), shape))
-    return _bounded(arrays, len(data))
+    return bounded(arrays, len(data))
 
 
 def _tenbin_chunk(data: memoryview, at: int) -> tuple[memoryview, int]:
@@ -117,23 +117,24 @@ def read_torch(data: memoryview) -> Any:
     except Exception:
         # torch's own message advises turning the protection off.
         raise ValueError("it is damaged, or holds objects that would need pickle") from None
-    return _bounded(value, len(data))
+    return bounded(value, len(data))
 
 
 def weight(value: Any, known: dict[int, int] | None = None) -> int:
     """About the bytes that a decoded value takes in Arrow. What it holds twice counts twice."""
     if hasattr(value, "shape") and hasattr(value, "nbytes"):
         return int(value.nbytes) + 4 * sum(accumulate(value.shape[:-1], operator.mul))
-    if not isinstance(value, dict | list | tuple | set):
+    if not isinstance(value, Mapping | list | tuple | set):
         return 8 + (len(value) if isinstance(value, Sized) else 0)
     known = {} if known is None else known
     if id(value) not in known:
-        items = [*value, *value.values()] if isinstance(value, dict) else value
-        known[id(value)] = 64 + sum(weight(item, known) for item in items)
+        items = [*value, *value.values()] if isinstance(value, Mapping) else value
+        known[id(value)] = 16 + sum(weight(item, known) for item in items)
     return known[id(value)]
 
 
-def _bounded(value: T, stored: int) -> T:
+def bounded(value: T, stored: int) -> T:
+    """The value, unless it has outgrown the `stored` bytes that it was decoded from."""
     _require_bounded(weight(value), stored)
     return value
 

@@ -4,7 +4,7 @@ import io
 import json
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import chain
@@ -36,6 +36,7 @@ _MEDIA_SUFFIXES = {
 }
 # Dataset cards may call these media, but no media decoder reads them.
 NOT_MEDIA_SUFFIXES = frozenset({"h5", "hdf", "raw"})
+_SHARED_VALUE, _MAY_BE_SHARED = 29, re.compile(rb"[\xd8\0]\x1d")
 
 
 @dataclass(frozen=True)
@@ -96,15 +97,25 @@ def _json(data: memoryview) -> Any:
 
 
 def _cbor(data: memoryview) -> Any:
-    def refuse(*_: object) -> None:
+    # A few references to shared values can stand for billions of items, which cbor2 may hash.
+    if _MAY_BE_SHARED.search(data) and _SHARED_VALUE in _cbor_tags(data):
         raise ValueError("shared values are not supported")
-
-    # A few bytes of references to shared values can stand for billions of items.
-    file = io.BytesIO(data)
-    value = cbor2.load(file, semantic_decoders={29: refuse})
+    value = cbor2.load(file := io.BytesIO(data))
     if file.tell() < len(data):
         raise ValueError("more data follows its value")
-    return value
+    return arrays.bounded(value, len(data))  # Strings can be shared too.
+
+
+def _cbor_tags(data: memoryview) -> Iterator[int]:
+    """Each item starts with its major type and a number, which for a string is its length."""
+    at = 0
+    while at < len(data):
+        major, short = divmod(data[at], 32)
+        width = 1 << short - 24 if 24 <= short < 28 else 0
+        number = int.from_bytes(data[at + 1 : at + 1 + width]) if short >= 24 else short
+        at += 1 + width + (number if major in (2, 3) else 0)
+        if major == 6:
+            yield number
 
 
 def _plain(value: Any, depth: int = 0) -> Any:

@@ -317,10 +317,14 @@ class WebDataset(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
         features = self.info.features
         schema = features.arrow_schema
         widening = Widening(self._reader, self._widest)
+        latest = -1
         with closing(widening.tables(shards)) as tables:
             for number, (shard, table) in enumerate(tables):
                 if len(table):
-                    yield internals.Key(shard, number), conformed(table, features, schema)
+                    table = conformed(table, features, schema)
+                    # `datasets` 5.0 fails if a shard has given no table.
+                    yield from ((internals.Key(n, 0), table[:0]) for n in range(latest + 1, shard))
+                    yield internals.Key(latest := shard, number), table
         self._found += [(shard.url, widening.schema) for shard in shards[:1]]
 
     def _as_dataset(self, split: Any = "train", in_memory: bool = False) -> datasets.Dataset:

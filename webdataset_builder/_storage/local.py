@@ -169,6 +169,7 @@ def turn_at(path: Path) -> Iterator[None]:
 
 def acquired(path: Path, seconds: float = math.inf) -> BaseFileLock:
     """A lock that ends with its process. Raises TimeoutError if another holds it for `seconds`."""
+    path.parent.mkdir(parents=True, exist_ok=True)
     lock, end = FileLock(path), time.monotonic() + seconds
     while True:
         try:

@@ -217,7 +217,6 @@ class CacheFolder:
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
-        self.path.mkdir(parents=True, exist_ok=True)
         lock = acquired(self.path / "lock", LOCK_TIMEOUT)
         try:
             yield
