@@ -2,8 +2,8 @@
 
     python -m fuzz TARGET -max_total_time=600
 
-The path of a finding is printed, and `python -m fuzz TARGET PATH` replays it. The tests make a short
-seeded run of the same targets.
+The path of a finding is printed, and `python -m fuzz TARGET PATH` replays it. The tests make a
+short seeded run of the same targets.
 """
 
 import sys
