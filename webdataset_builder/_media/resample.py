@@ -1,7 +1,7 @@
 """Images decoded, cropped and resized in one go.
 
-The plain way is Pillow's antialiased filter on the whole upright image. Two shortcuts stay within a
-mean of 1 in 255 of it: the bilinear filter in SIMD, and a JPEG decoder that shrinks.
+The plain way is Pillow's antialiased filter on the whole upright image. The shortcuts stay within a
+mean of 1 in 255 of it: the bilinear filter in SIMD, and those of `jpeg.py`.
 """
 
 import math
@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 import PIL.Image
-from numpy.typing import NDArray
 
-from .image import ShrinkableJpeg, jpeg_size, open_image, plain_jpeg_pixels
+from .image import open_image
+from .jpeg import Job, Jpeg, Pixels, run_jobs
 from .resize import Box, Draw, Geometry, Resize
 
 try:
@@ -21,15 +21,6 @@ except ImportError:  # It has no wheel for some platforms.
 
 # The values of these modes are labels, which must not be averaged.
 LABEL_MODES = ("P", "PA", "1")
-SHRINK_FACTORS = 8, 4, 2
-# The decoder's filter is coarser than ours, so it leaves ours at least this ratio to do.
-LEAST_RATIO_LEFT = 1.5
-# In a smaller result, the partly filled blocks at a JPEG's edge would weigh too much.
-LEAST_SIDE_FOR_SHRINKING = 32
-MOST_ROUGHNESS = 4.5
-
-Pixels = NDArray[np.uint8]
-"""Height, width and, unless they are grey, red, green and blue. They may be read-only."""
 
 
 class Sized(NamedTuple):
@@ -46,11 +37,16 @@ class Sized(NamedTuple):
 
 def resized_file(data: bytes, mode: str | None, resize: Resize, draw: Draw) -> Sized:
     """`resized_image(open_image(data, mode), ...)`, by a shorter way for JPEGs."""
-    if resize.resample != "nearest":
-        if shrunk := _shrunk_jpeg(data, mode, resize, draw):
-            return shrunk
-        if (pixels := plain_jpeg_pixels(data, mode)) is not None:
-            return resized_pixels(pixels, resize, draw)
+    if job := Job.of(data, mode, resize, draw):
+        pixels = np.empty(job.shape, np.uint8)
+        if all(run_jobs([job], [pixels])):
+            return Sized(pixels, job.geometry)
+    if resize.resample != "nearest" and (jpeg := Jpeg.of(data, mode)):
+        geometry = resize.choose(*jpeg.size, draw)
+        if shrunk := jpeg.shrunk(geometry, resize.resample):
+            pixels, box = shrunk
+            within = geometry._replace(original_size=(pixels.shape[1], pixels.shape[0]), box=box)
+            return Sized(_resampled(pixels, within, resize.resample), geometry)
     return resized_image(open_image(data, mode), resize, draw)
 
 
@@ -65,49 +61,6 @@ def resized_image(image: PIL.Image.Image, resize: Resize, draw: Draw) -> Sized:
 def resized_pixels(pixels: Pixels, resize: Resize, draw: Draw) -> Sized:
     geometry = resize.choose(pixels.shape[1], pixels.shape[0], draw)
     return Sized(_resampled(pixels, geometry, resize.resample), geometry)
-
-
-def _shrunk_jpeg(data: bytes, mode: str | None, resize: Resize, draw: Draw) -> Sized | None:
-    """None unless the decoder can shrink the image, and that makes no visible difference."""
-    side = min(map(min, resize.size))
-    # This spares most images that are too small the time that Pillow takes to open them.
-    is_large = min(jpeg_size(data) or [0]) >= side * min(SHRINK_FACTORS) * LEAST_RATIO_LEFT
-    # Averaging does not commute with the conversion to other modes.
-    if not (is_large and side >= LEAST_SIDE_FOR_SHRINKING and mode in (None, "RGB", "L")):
-        return None
-    try:
-        jpeg = ShrinkableJpeg(data, mode)
-        geometry = resize.choose(*jpeg.upright_size, draw)
-        box, (width, height) = geometry.box, geometry.size
-        ratio = min(box.height / height, box.width / width)
-        factor = next((f for f in SHRINK_FACTORS if ratio / f >= LEAST_RATIO_LEFT), None)
-        if factor is None:
-            return None
-        pixels, left, top = jpeg.shrunk(factor)
-    except Exception:  # A flaw raises all manner of errors, and the plain way deals with them.
-        return None
-    box = Box(
-        left + box.left / factor, top + box.top / factor, box.width / factor, box.height / factor
-    )
-    # The sharper filters keep more of the detail that the decoder gets wrong.
-    most = MOST_ROUGHNESS if resize.resample == "bilinear" else MOST_ROUGHNESS / 2
-    if _roughness(pixels, box) > most * (ratio / factor) ** 2:
-        return None
-    shrunk = geometry._replace(original_size=(pixels.shape[1], pixels.shape[0]), box=box)
-    return Sized(_resampled(pixels, shrunk, resize.resample), geometry)
-
-
-def _roughness(pixels: Pixels, box: Box) -> float:
-    """The root mean square step between neighbours, along some of the box's rows or columns.
-
-    What shrinking in the decoder changes in the result grows with this, and falls with the square
-    of the ratio that is left. `MOST_ROUGHNESS` was measured on noise, stripes, blocks and photos.
-    """
-    inside = pixels[int(box.top) : int(box.top + box.height)]
-    inside = inside[:, int(box.left) : int(box.left + box.width)]
-    along_rows = np.diff(inside[::13].astype(np.float32), axis=1)
-    along_columns = np.diff(inside[:, ::13].astype(np.float32), axis=0)
-    return math.sqrt(max(np.square(along_rows).mean(), np.square(along_columns).mean()))
 
 
 def _resampled(pixels: Pixels, geometry: Geometry, resample: str) -> Pixels:
