@@ -51,7 +51,7 @@ Pixels = NDArray[np.uint8]
 class Jpeg(NamedTuple):
     """A grey or colour JPEG whose header was read, and that is wanted as "L" or "RGB"."""
 
-    data: bytes
+    data: memoryview
     stored_size: tuple[int, int]
     stored_mode: str
     mode: str
@@ -61,15 +61,16 @@ class Jpeg(NamedTuple):
     def of(data: bytes, mode: str | None) -> "Jpeg | None":
         if mode not in (None, "RGB", "L"):  # Averaging does not commute with other conversions.
             return None
+        view = memoryview(data).cast("B")  # An Arrow buffer's bytes are signed.
         try:
-            bits, height, width, components, orientation = _header(data)
+            bits, height, width, components, orientation = _header(view)
         except Exception:  # Pillow raises all manner of errors as it reads EXIF.
             return None
         stored_mode = {1: "L", 3: "RGB"}.get(components)
         is_allowed = 0 < width * height <= (PIL.Image.MAX_IMAGE_PIXELS or math.inf)
         if not (bits == 8 and stored_mode and is_allowed):
             return None
-        return Jpeg(data, (width, height), stored_mode, mode or stored_mode, orientation)
+        return Jpeg(view, (width, height), stored_mode, mode or stored_mode, orientation)
 
     @property
     def size(self) -> tuple[int, int]:
@@ -164,6 +165,9 @@ class Job(NamedTuple):
         width, height = self.geometry.size
         return (height, width) if self.jpeg.mode == "L" else (height, width, 3)
 
+    def fits(self, target: NDArray[Any]) -> bool:
+        return target.dtype == np.uint8 and np.atleast_3d(target).shape == (*self.shape, 1)[:3]
+
     def as_stored(self, target: Pixels) -> tuple[Pixels, tuple[float, float, float, float]]:
         """A view of the target and the box's corners, both turned as the file stores its pixels."""
         (width, height), orientation = self.geometry.original_size, self.jpeg.orientation
@@ -211,16 +215,16 @@ def _roughness(pixels: Pixels, box: Box) -> float:
 # The header
 
 
-def segments(data: bytes) -> Iterator[tuple[int, int, int]]:
+def segments(data: bytes | memoryview) -> Iterator[tuple[int, int, int]]:
     """Each segment's marker, start and end, as far as one follows directly on another."""
-    start = len(MAGIC) if data.startswith(MAGIC) else len(data)
+    start = len(MAGIC) if data[:2] == MAGIC else len(data)
     while start + 4 <= len(data) and data[start] == 0xFF:
         end = start + 2 + (data[start + 2] << 8 | data[start + 3])
         yield data[start + 1], start, end
         start = end
 
 
-def _header(data: bytes) -> tuple[Any, ...]:
+def _header(data: memoryview) -> tuple[Any, ...]:
     """The bits of a sample, the height, the width, the number of components and the orientation."""
     frame, is_upright = None, True
     for marker, start, end in segments(data):
@@ -235,11 +239,11 @@ def _header(data: bytes) -> tuple[Any, ...]:
     raise ValueError("not a usual JPEG")
 
 
-def _is_surely_upright(app1: bytes) -> bool:
-    if not app1.startswith(b"Exif"):
+def _is_surely_upright(app1: memoryview) -> bool:
+    if bytes(app1[:4]) != b"Exif":
         return not re.search(rb'Orientation(?!="1|>1)', app1)
     try:
-        order, tiff = BYTE_ORDERS[app1[:10]], memoryview(app1)[6:]
+        order, tiff = BYTE_ORDERS[bytes(app1[:10])], app1[6:]
         (table,) = struct.unpack_from(f"{order}I", tiff, 4)
         (count,) = struct.unpack_from(f"{order}H", tiff, table)
         (entries,) = struct.unpack_from(f"{12 * count}s", tiff, table + 2)

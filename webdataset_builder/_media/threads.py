@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
@@ -21,6 +21,8 @@ SMALLEST_FOR_THREADS = 4 << 10
 RUN_ENCODED_BYTES = 256 << 10
 RUN_DECODED_BYTES = 8 << 20
 AHEAD_DECODED_BYTES = 256 << 20
+# One call of the kernel makes at most so many images, since Ctrl-C has to wait for it.
+LONGEST_CALL = 32
 
 
 class Pace(NamedTuple):
@@ -110,16 +112,19 @@ def stacked(
     items: Sequence[T],
     pace: Pace,
     empty: Callable[[Array], Array],
+    write: Callable[[Array, range], Iterable[int]] | None = None,
 ) -> Array | list[Array | None]:
     """Each thread writes its arrays straight into the batch, which `empty` makes from any of them.
 
-    Where they differ in shape or type, or one is None, the result is a list.
+    Where they differ in shape or type, or one is None, the result is a list. `write` is a shorter
+    way into the batch for a run of the items, and returns the numbers of those that it has left.
     """
     batches: dict[object, Array] = {}
     others: dict[int, Array | None] = {}
     lock = threading.Lock()
 
     def decode_into_batch(number: int) -> None:
+        check_stop()
         array = decode(items[number])
         kind = None if array is None else (array.shape, array.dtype)
         with lock:
@@ -130,8 +135,24 @@ def stacked(
         else:
             others[number] = None if array is None else np.require(array, requirements="W")
 
-    at_once(decode_into_batch, range(len(items)), pace)
+    def decode_run(run: range) -> None:
+        while run and not batches:
+            decode_into_batch(run[0])
+            run = run[1:]
+        for number in write(next(iter(batches.values())), run) if write and run else run:
+            decode_into_batch(number)
+
+    at_once(decode_run, _shrinking_runs(len(items), pace, LONGEST_CALL if write else 1), pace)
     batch: Any = next(iter(batches.values()), [])
     if others:
         return [others[n] if n in others else batch[n].copy() for n in range(len(items))]
     return batch  # type: ignore[no-any-return]
+
+
+def _shrinking_runs(count: int, pace: Pace, longest: int) -> list[range]:
+    """Runs get shorter towards the end, so that the threads finish together."""
+    runs, start = [], 0
+    while start < count:
+        length = max(1, min(longest, (count - start) // (2 * pace.threads)))
+        runs.append(range(start, start := start + length))
+    return runs

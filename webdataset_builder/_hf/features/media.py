@@ -19,6 +19,7 @@ from ..._index.references import Reference
 from ..._media.audio import Cutter, DoubtfulSoundError, Sound, Stretch, read_sound, write_sound
 from ..._media.files import image_file
 from ..._media.image import image_pixels, in_mode, open_image
+from ..._media.jpeg import Job
 from ..._media.resample import LABEL_MODES, resized_file, resized_image
 from ..._media.resize import Draw, Resize
 from ..._media.video import Clip, read_clip
@@ -215,6 +216,12 @@ class Image(OurMedia, datasets.Image):
         if resize := self._resize_for(value):
             return np.asarray(resized_file(value.read(), self.mode, resize, value.draw).pixels)
         return image_pixels(value.read(), self.mode)
+
+    def job(self, value: Encoded) -> Job | None:
+        """What the kernel needs to make `array(value)`, if the value holds a JPEG that it takes."""
+        if value["bytes"] is None:
+            return None
+        return Job.of(value["bytes"], self.mode, self._resize_for(value), value.draw)
 
 
 class Audio(OurMedia, datasets.Audio):

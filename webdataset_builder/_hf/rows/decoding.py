@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from functools import cached_property, partial
-from itertools import chain, groupby
+from itertools import chain, compress, groupby
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ import pyarrow as pa
 
 from ..._index.references import Reference
 from ..._media.files import pixel_count
+from ..._media.jpeg import run_jobs
 from ..._media.resize import Draw
 from ..._media.threads import Ahead, Pace, at_once, stacked
 from ..._storage.storage import threads_for
@@ -128,7 +129,9 @@ class Decoder:
         if tasks and all(self._is_dense(task.feature) and is_stored(task.value) for task in tasks):
             assert self._tensors
             empty = partial(self._tensors.empty, len(tasks), tasks[0].feature)
-            arrays = stacked(self._array, tasks, pace, empty)
+            are_images = all(isinstance(task.feature, Image) for task in tasks)
+            write = partial(self._write_jpegs, tasks) if are_images else None
+            arrays = stacked(self._array, tasks, pace, empty, write)
             values = np.array(column, object)
             if isinstance(arrays, np.ndarray) and all(map(is_stored, values.flat)):
                 return Dense(arrays.reshape(*values.shape, *arrays.shape[1:]))
@@ -137,6 +140,15 @@ class Decoder:
             decoded = at_once(self._decode, tasks, pace)
         results = iter(decoded)
         return [self._filled(value, name, results) for value in column]
+
+    def _write_jpegs(self, tasks: list[Task], batch: Any, run: range) -> list[int]:
+        """Has the kernel make what it can of a run's images. The others' numbers are returned."""
+        assert self._tensors
+        batch = self._tensors.channels_last(batch, tasks[0].feature)
+        jobs = {n: tasks[n].feature.job(tasks[n].value) for n in run}
+        fitting = {n: job for n, job in jobs.items() if job and job.fits(batch[n])}
+        written = run_jobs(list(fitting.values()), [batch[n] for n in fitting])
+        return sorted(set(run).difference(compress(fitting, written)))
 
     # One task
 

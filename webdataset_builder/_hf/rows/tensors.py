@@ -118,6 +118,10 @@ class Tensors:
             return array
         return np.atleast_3d(array).transpose(*range(array.ndim - 3), -1, -3, -2)
 
+    def channels_last(self, batch: Any, feature: Any) -> Any:
+        """A view of a batch of oriented images that has the axes in which they are decoded."""
+        return batch.transpose(0, 2, 3, 1) if self._moves_channels(feature) else batch
+
     def empty(self, count: int, feature: Any, like: Any) -> Any:
         """A batch for values like this oriented one."""
         if feature.keywords and self._moves_channels(feature):  # They stay last in memory.
