@@ -5,6 +5,7 @@ Run as a script, this compiles the kernel in place or to the given file, and fai
 """
 
 import os
+import platform
 import shlex
 import subprocess
 import sys
@@ -28,6 +29,7 @@ def compile_kernel(output: Path) -> None:
     command = [
         *setting("CC", "cc"),
         *("-O3", "-shared", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off"),
+        *(["-mavx2"] if platform.machine() == "x86_64" else []),
         *("-isystem", sysconfig.get_path("include"), *setting("CFLAGS")),
         *(str(ROOT / SOURCE), "-o", str(output), *setting("LDFLAGS")),
         # Static and hidden, it needs no system library and cannot clash with Pillow's libjpeg.
@@ -46,8 +48,8 @@ class KernelHook(BuildHookInterface):
             self.app.display_warning(f"Installing without the JPEG kernel: {error}")
             return
         if version != "editable":
-            platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
-            build_data.update(pure_python=False, tag=f"cp311-abi3-{platform}")
+            system = sysconfig.get_platform().replace("-", "_").replace(".", "_")
+            build_data.update(pure_python=False, tag=f"cp311-abi3-{system}")
             build_data["force_include"][str(output)] = KERNEL.as_posix()
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:

@@ -29,7 +29,6 @@
 
 enum {
     PIXEL = 4,      /* A decoded pixel's bytes: red, green, blue and one that is unused. */
-    BLOCK = 32,     /* The bytes of a row that are filtered at once. */
     MOST_TAPS = 60, /* Each tap may lose 1/256 of a level. Two passes must lose less than half. */
 };
 
@@ -43,51 +42,71 @@ typedef struct {
     double most_roughness;           /* That the shrunk box may have. */
 } Job;
 
-/* Vectors. Lanes hold two pixels in 1/256 of a level, or their weights in 1/65536. */
+/* Vectors. Lanes hold a group of pixels in 1/256 of a level, or their weights in 1/65536.
+ *
+ * `widen` reads a group of pixels, and `weigh` multiplies them by their weights. `narrow` adds up
+ * the pixels within each of GROUP vectors, and writes the rounded sums as a group of pixels. */
 
-typedef uint16_t Lanes __attribute__((vector_size(16), aligned(2), may_alias));
-typedef uint64_t Halves __attribute__((vector_size(16)));
+#if defined(__AVX2__)
+#include <immintrin.h>
 
-#if defined(__SSE2__)
-#include <emmintrin.h>
+enum { GROUP = 4 };
+typedef uint16_t Lanes __attribute__((vector_size(32), aligned(2), may_alias));
 
 static Lanes widen(const uint8_t *bytes) {
-    return (Lanes)_mm_unpacklo_epi8(_mm_setzero_si128(), _mm_loadl_epi64((const void *)bytes));
+    return (Lanes)_mm256_cvtepu8_epi16(_mm_loadu_si128((const void *)bytes)) << 8;
 }
 static Lanes weigh(Lanes levels, Lanes weights) {
-    return (Lanes)_mm_mulhi_epu16((__m128i)levels, (__m128i)weights);
+    return (Lanes)_mm256_mulhi_epu16((__m256i)levels, (__m256i)weights);
 }
-static void narrow(uint8_t *bytes, Lanes levels) {
-    __m128i whole = (__m128i)((levels + 128) >> 8);
-    _mm_storel_epi64((void *)bytes, _mm_packus_epi16(whole, whole));
+static __m256i add_neighbours(Lanes a, Lanes b) {
+    __m256i x = (__m256i)a, y = (__m256i)b;
+    return _mm256_add_epi16(_mm256_unpacklo_epi64(x, y), _mm256_unpackhi_epi64(x, y));
+}
+static void narrow(uint8_t *bytes, const Lanes terms[GROUP]) {
+    __m256i x = add_neighbours(terms[0], terms[1]), y = add_neighbours(terms[2], terms[3]);
+    Lanes sums = (Lanes)_mm256_permute2x128_si256(x, y, 0x21) + (Lanes)_mm256_blend_epi32(x, y, 0xF0);
+    __m256i whole = (__m256i)((sums + 128) >> 8);
+    __m128i low = _mm256_castsi256_si128(whole), high = _mm256_extracti128_si256(whole, 1);
+    _mm_storeu_si128((void *)bytes, _mm_packus_epi16(low, high));
 }
 
 #elif defined(__aarch64__) && defined(__ARM_NEON)
 #include <arm_neon.h>
+
+enum { GROUP = 2 };
+typedef uint16x8_t Lanes __attribute__((aligned(2), may_alias));
 
 static Lanes widen(const uint8_t *bytes) { return vshll_n_u8(vld1_u8(bytes), 8); }
 static Lanes weigh(Lanes levels, Lanes weights) {
     uint32x4_t low = vmull_u16(vget_low_u16(levels), vget_low_u16(weights));
     return vshrn_high_n_u32(vshrn_n_u32(low, 16), vmull_high_u16(levels, weights), 16);
 }
-static void narrow(uint8_t *bytes, Lanes levels) { vst1_u8(bytes, vrshrn_n_u16(levels, 8)); }
+static void narrow(uint8_t *bytes, const Lanes terms[GROUP]) {
+    Lanes sums = vcombine_u16(vget_low_u16(terms[0]), vget_low_u16(terms[1])) +
+                 vcombine_u16(vget_high_u16(terms[0]), vget_high_u16(terms[1]));
+    vst1_u8(bytes, vrshrn_n_u16(sums, 8));
+}
 
 #else
 
+enum { GROUP = 1 };
+typedef uint16_t Lanes __attribute__((vector_size(8), aligned(2), may_alias));
+
 static Lanes widen(const uint8_t *bytes) {
-    Lanes levels = {0};
-    for (int i = 0; i < 8; i++) levels[i] = bytes[i] << 8;
-    return levels;
+    return (Lanes){bytes[0], bytes[1], bytes[2], bytes[3]} << 8;
 }
 static Lanes weigh(Lanes levels, Lanes weights) {
-    for (int i = 0; i < 8; i++) levels[i] = (uint32_t)levels[i] * weights[i] >> 16;
+    for (int c = 0; c < PIXEL; c++) levels[c] = (uint32_t)levels[c] * weights[c] >> 16;
     return levels;
 }
-static void narrow(uint8_t *bytes, Lanes levels) {
-    for (int i = 0; i < 8; i++) bytes[i] = (levels[i] + 128) >> 8;
+static void narrow(uint8_t *bytes, const Lanes terms[GROUP]) {
+    for (int c = 0; c < PIXEL; c++) bytes[c] = (terms[0][c] + 128) >> 8;
 }
 
 #endif
+
+enum { LANES = GROUP * PIXEL, BLOCK = 4 * LANES };
 
 /* The filter */
 
@@ -96,8 +115,8 @@ typedef struct {
 } Span;
 
 typedef struct {
-    int taps;          /* An even number that no span's count exceeds. */
-    Span *spans;       /* For each result, the source pixels that it blends. */
+    int taps;          /* A multiple of GROUP that no span's count exceeds. */
+    Span *spans;       /* For each result, the source pixels that it blends, from `first`. */
     uint16_t *weights; /* For each result, `taps` weights, each repeated for a pixel's bytes. */
     int first, stop;   /* The source pixels that any span holds. */
 } Filter;
@@ -105,18 +124,20 @@ typedef struct {
 /* Along one axis, makes `size` pixels of the stretch from `start` to `end` of `limit` pixels. */
 static bool make_filter(Filter *filter, double start, double end, int limit, int size) {
     double ratio = (end - start) / size, reach = MAX(ratio, 1);
-    int taps = filter->taps = 2 * (int)ceil(reach);
+    int taps = filter->taps = GROUP * (int)ceil(2 * reach / GROUP);
     if (taps > MOST_TAPS) return false;
-    /* Results come in pairs, so an odd size has a spare one, without weights. */
-    filter->spans = calloc(size + 1, sizeof(Span));
-    filter->weights = calloc(size + 1, taps * PIXEL * sizeof(uint16_t));
+    /* Results come in groups, which spare ones without weights fill up. */
+    filter->spans = calloc(size + GROUP, sizeof(Span));
+    filter->weights = calloc(size + GROUP, taps * PIXEL * sizeof(uint16_t));
     if (!filter->spans || !filter->weights) return false;
 
     for (int i = 0; i < size; i++) {
         double centre = start + (i + 0.5) * ratio;
         int first = MAX((int)(centre - reach + 0.5), 0);
         int count = MIN(MIN((int)(centre + reach + 0.5), limit) - first, taps);
-        filter->spans[i] = filter->spans[i + 1] = (Span){first, count};
+        if (i == 0) filter->first = first;
+        filter->stop = first + count;
+        filter->spans[i] = (Span){first - filter->first, count};
 
         /* Rounding the running total makes the weights add up exactly. */
         double totals[MOST_TAPS], total = 0;
@@ -128,58 +149,59 @@ static bool make_filter(Filter *filter, double start, double end, int limit, int
             given = due;
         }
     }
-    filter->first = filter->spans[0].first;
-    filter->stop = filter->spans[size].first + filter->spans[size].count;
     return true;
 }
 
-/* Blends `count` rows into one. All are padded to whole blocks. */
+/* Blends `count` rows into one, a block at a time. So all need a block to spare. */
 static void filter_down(uint16_t *blend, const uint8_t **rows, const uint16_t *weights, int count,
                         size_t length) {
     Lanes spread[MOST_TAPS];
     for (int k = 0; k < count; k++) spread[k] = (Lanes){0} + weights[k * PIXEL];
     for (size_t at = 0; at < length; at += BLOCK) {
-        Lanes sums[BLOCK / 8] = {{0}};
+        Lanes sums[BLOCK / LANES] = {{0}};
         for (int k = 0; k < count; k++)
-            for (int i = 0; i < BLOCK / 8; i++)
-                sums[i] += weigh(widen(rows[k] + at + 8 * i), spread[k]);
-        for (int i = 0; i < BLOCK / 8; i++) ((Lanes *)(blend + at))[i] = sums[i];
+            for (int i = 0; i < BLOCK / LANES; i++)
+                sums[i] += weigh(widen(rows[k] + at + i * LANES), spread[k]);
+        for (int i = 0; i < BLOCK / LANES; i++) ((Lanes *)(blend + at))[i] = sums[i];
     }
 }
 
-/* Makes two results at a time, each from two taps at a time. */
-static inline void filter_across(uint8_t *row, const uint16_t *blend, Filter filter, int pairs,
+/* Makes a group of results at a time, each from a group of taps at a time. */
+static inline void filter_across(uint8_t *row, const uint16_t *blend, Filter filter, int taps,
                                  int size) {
     const Lanes *weights = (const Lanes *)filter.weights;
-    for (int x = 0; x < size; x += 2, row += 2 * PIXEL) {
-        Halves sums[2];
-        for (int i = 0; i < 2; i++) {
-            size_t offset = filter.spans[x + i].first - filter.first;
+    for (int x = 0; x < size; x += GROUP) {
+        Lanes terms[GROUP] = {{0}};
+        for (int i = 0; i < GROUP; i++) {
+            size_t offset = filter.spans[x + i].first;
             const Lanes *levels = (const Lanes *)(blend + offset * PIXEL);
-            Lanes sum = {0};
-            for (int k = 0; k < pairs; k++) sum += weigh(levels[k], *weights++);
-            sums[i] = (Halves)sum;
+            for (int k = 0; k < taps / GROUP; k++) terms[i] += weigh(levels[k], *weights++);
         }
-        Halves even = {sums[0][0], sums[1][0]}, odd = {sums[0][1], sums[1][1]};
-        narrow(row, (Lanes)even + (Lanes)odd);
+        narrow(row + x * PIXEL, terms);
     }
 }
 
-/* Writes decoded pixels to the target's row `y`. The compiler vectorizes the loop for planes. */
+/* Writes decoded pixels to the target's row `y`. */
 static void store(const Py_buffer *target, int y, const uint8_t *restrict row) {
     uint8_t *restrict out = (uint8_t *)target->buf + y * target->strides[0];
     Py_ssize_t width = target->shape[1], step = target->strides[1], plane = target->strides[2];
-    if (target->shape[2] == 1) /* These are Pillow's weights for mode L. They keep a grey as it is. */
+    if (target->shape[2] == 1) { /* These are Pillow's weights for mode L. A grey stays as it is. */
         for (Py_ssize_t x = 0; x < width; x++, row += PIXEL)
             out[x * step] = (row[0] * 19595 + row[1] * 38470 + row[2] * 7471 + 0x8000) >> 16;
-    else if (plane == 1)
-        for (Py_ssize_t x = 0; x < width; x++) memcpy(out + x * step, row + x * PIXEL, 3);
-    else if (step == 1)
+    } else if (plane == 1 && (step == 3 || step == -3)) {
+        /* In the order of memory, each pixel overwrites the unused byte of the one before. */
+        Py_ssize_t first = step > 0 ? 0 : width - 1, hop = step > 0 ? PIXEL : -PIXEL;
+        out += first * step, row += first * PIXEL;
+#pragma GCC unroll 8
+        for (Py_ssize_t x = 1; x < width; x++, out += 3, row += hop) memcpy(out, row, PIXEL);
+        memcpy(out, row, 3);
+    } else if (step == 1) { /* The compiler vectorizes this. */
         for (Py_ssize_t x = 0; x < width; x++)
             for (int c = 0; c < 3; c++) out[x + c * plane] = row[x * PIXEL + c];
-    else
+    } else {
         for (Py_ssize_t x = 0; x < width; x++)
             for (int c = 0; c < 3; c++) out[x * step + c * plane] = row[x * PIXEL + c];
+    }
 }
 
 /* Roughness, as `_roughness` in jpeg.py defines and explains it */
@@ -284,20 +306,20 @@ static Outcome resize_rows(Decoder *decoder, const Job *job) {
     size_t margin = (across->first - crop_left) * PIXEL, stride = crop_width * PIXEL + BLOCK;
     decoder->ring = calloc(down->taps, stride);
     decoder->blend = calloc(stride + across->taps * PIXEL, sizeof(uint16_t));
-    decoder->row = calloc(width + 1, PIXEL);
+    decoder->row = calloc(width + GROUP, PIXEL);
     if (!decoder->ring || !decoder->blend || !decoder->row) return DECLINED;
 
     Steps sideways = {0}, downwards = {0};
     const uint8_t *above = NULL;
-    for (int y = 0; y < height; y++) {
+    for (int y = 0, line = 0; y < height; y++) {
         Span span = down->spans[y];
-        for (int line; (line = jpeg->output_scanline) < span.first + span.count;) {
+        for (; line < span.first + span.count; line++) {
             uint8_t *decoded = decoder->ring + line % down->taps * stride;
             jpeg_read_scanlines(jpeg, &decoded, 1);
             if (factor == 1) continue;
             decoded += margin;
             if (above) add_steps(&downwards, above, decoded, columns, ROUGHNESS_STRIDE);
-            if ((line - down->first) % ROUGHNESS_STRIDE == 0)
+            if (line % ROUGHNESS_STRIDE == 0)
                 add_steps(&sideways, decoded, decoded + PIXEL, columns - 1, 1);
             above = decoded;
         }
@@ -312,8 +334,8 @@ static Outcome resize_rows(Decoder *decoder, const Job *job) {
         const uint16_t *weights = down->weights + (size_t)y * down->taps * PIXEL;
         filter_down(decoder->blend, rows, weights, span.count, columns * PIXEL);
         /* The usual number of taps is a constant here, for which the compiler unrolls the loop. */
-        if (across->taps == 4) filter_across(decoder->row, decoder->blend, *across, 2, width);
-        else filter_across(decoder->row, decoder->blend, *across, across->taps / 2, width);
+        if (across->taps == 4) filter_across(decoder->row, decoder->blend, *across, 4, width);
+        else filter_across(decoder->row, decoder->blend, *across, across->taps, width);
         store(&job->target, y, decoder->row);
     }
     return DONE;
@@ -406,4 +428,12 @@ static PyObject *decode(PyObject *Py_UNUSED(module), PyObject *items) {
 static PyMethodDef methods[] = {{"decode", decode, METH_O, "See kernel.pyi."}, {0}};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "kernel", .m_methods = methods};
 
+#if defined(__AVX2__)
+/* This function alone must run on any x86-64 processor. */
+__attribute__((target("no-avx"))) PyMODINIT_FUNC PyInit_kernel(void) {
+    if (__builtin_cpu_supports("avx2")) return PyModuleDef_Init(&definition);
+    return PyErr_Format(PyExc_ImportError, "the JPEG kernel needs a processor with AVX2");
+}
+#else
 PyMODINIT_FUNC PyInit_kernel(void) { return PyModuleDef_Init(&definition); }
+#endif

@@ -5,6 +5,7 @@ once more. This spares its walk through every value, and converts whole columns 
 regular. The second conversion widens NumPy's integers, but media with keywords are exempt from it.
 """
 
+import math
 from collections.abc import Container
 from typing import Any, NamedTuple
 
@@ -125,10 +126,10 @@ class Tensors:
     def empty(self, count: int, feature: Any, like: Any) -> Any:
         """A batch for values like this oriented one."""
         if feature.keywords and self._moves_channels(feature):  # They stay last in memory.
-            batch = np.empty((count, *np.moveaxis(like, -3, -1).shape), like.dtype)
+            batch = _empty((count, *np.moveaxis(like, -3, -1).shape), like.dtype)
             return np.moveaxis(batch, -1, -3)
         widens = self._widens and like.dtype.kind in "iu" and not feature.keywords
-        return np.empty((count, *like.shape), np.int64 if widens else like.dtype)
+        return _empty((count, *like.shape), np.int64 if widens else like.dtype)
 
     def _moves_channels(self, feature: Any) -> bool:
         if self._format != "torch" or isinstance(feature, Audio):
@@ -168,6 +169,11 @@ def on_own_device(format_type: str | None, options: dict[str, Any]) -> dict[str,
 
 def _holds_numbers(array: pa.Array) -> bool:
     return is_number(array.type) and not array.null_count
+
+
+def _empty(shape: tuple[int, ...], dtype: Any) -> Any:
+    """Arrow's pool reuses an earlier batch's memory, where NumPy has the system clear new pages."""
+    return np.ndarray(shape, dtype, pa.allocate_buffer(math.prod(shape) * np.dtype(dtype).itemsize))
 
 
 def _block(array: pa.Array, feature: Any) -> Any:
