@@ -14,10 +14,12 @@ REQUESTS = Figure("requests", "{:.0f}", lambda m: m.requests)
 STORED = Figure("of shard size", "{:.1%}", lambda m: m.stored_bytes / m.shard_bytes)
 LABELS = Figure("labels per batch", "{:.0f}", lambda m: m.score)
 PLANNING = Figure("seconds without making the states", "{:.2f}", lambda m: m.score)
+GIL = Figure("of CPU time holds the GIL", "{:.1%}", lambda m: m.score)
 PER_ROW = Figure("µs per row", "{:.2f}", lambda m: m.seconds / m.rows * 1e6)
 
 FOUR = ("text", "images", "arrays", "audio")
 TENSORS = ("text", "images", "arrays")  # clips of unequal length make no tensor
+CROPS = ("center", "random")
 MEDIA = ("images", "audio")
 NETWORK = f"{LATENCY * 1000:.0f} ms per request, {BANDWIDTH / 1e6:.0f} MB/s"
 PEERS = ("stock", "webdataset")
@@ -66,9 +68,9 @@ def shufflers(window: int) -> tuple[Side, ...]:
 GROUPS = {
     "resizing": (
         Job("center-crop", "Centre crop to 224, torch batches of 256",
-            ("photos", "large"), resizers("center"), (HEAP,)),
+            ("photos", "real", "large", "real-large"), resizers("center"), (HEAP,)),
         Job("random-crop", "Random crop and flip to 224, torch batches of 256",
-            ("photos",), resizers("random"), (HEAP,)),
+            ("photos", "real"), resizers("random"), (HEAP,)),
     ),
     "media": (
         Job("speech", "24 kHz FLAC to 16 kHz, padded to 8 s, torch batches of 64",
@@ -191,6 +193,14 @@ GROUPS = {
     "ray": (
         Job("ray-read", "`read_webdataset` on a running two-CPU Ray",
             ("text",), (Side("ray", "our_reader", label="ours"), Side("ray", "own_reader")), ()),
+    ),
+    "gil": (
+        Job("gil-crop", "Crops to 224 under py-spy, which needs the right to trace a process",
+            ("photos", "real", "large"),
+            tuple(Side("ours", "resized_traced", {"crop": c}, f"ours, {c}") for c in CROPS),
+            (GIL,)),
+        Job("gil-batches", "Decoded image batches under py-spy",
+            ("images",), against("torch_batches_traced"), (GIL,)),
     ),
     "growth": (
         Job("growth-rows", "Streamed rows at ten times the size",

@@ -41,6 +41,8 @@ LAYOUTS = {
     "images": Layout(["jpg", "json", "txt"], "json", ["jpg", "txt"]),
     "photos": Layout(["jpg", "cls"], "cls", ["jpg", "cls"]),
     "large": Layout(["jpg", "cls"], "cls", ["jpg", "cls"]),
+    "real": Layout(["jpg", "cls"], "cls", ["jpg", "cls"]),
+    "real_large": Layout(["jpg", "cls"], "cls", ["jpg", "cls"]),
     "arrays": Layout(["cls", "latent.npy"], "cls", ["cls", "latent.npy"]),
     "audio": Layout(["flac", "json"], "json", []),
     "speech": Layout(["flac", "json"], "json", []),

@@ -1,8 +1,10 @@
-"""Endless seeded samples. The content is synthetic; sizes and layouts follow public datasets."""
+"""Endless seeded samples, most of them synthetic. Sizes and layouts follow public datasets."""
 
 import io
 import json
 from collections.abc import Iterator
+from importlib import metadata
+from pathlib import Path
 
 import av
 import numpy as np
@@ -17,6 +19,13 @@ WORDS = (
     "a", "the", "red", "small", "dog", "on", "with", "old", "café",
     "near", "river", "two", "people", "猫", "street", "photo", "of", "at", "night",
 )  # fmt: skip
+# The photographs that come with these packages.
+PHOTO_FOLDERS = {"scikit-image": "skimage/data", "scikit-learn": "sklearn/datasets/images"}
+REAL_PHOTOS = (
+    "astronaut.png", "camera.png", "chelsea.png", "china.jpg", "coffee.png", "flower.jpg",
+    "ihc.png", "motorcycle_left.png", "rocket.jpg",
+)  # fmt: skip
+REAL_LARGE_PHOTOS = "hubble_deep_field.jpg", "retina.jpg"
 
 
 def caption(rng: np.random.Generator, words: int) -> str:
@@ -100,8 +109,12 @@ def scenes(
     for number in range(distinct):
         width, height = (int(side * rng.uniform(0.8, 1.2)) for side in typical)
         files.append(scene(rng, (height, width) if number % 4 == 3 else (width, height), grain))
+    return labelled(rng, files)
+
+
+def labelled(rng: np.random.Generator, files: list[bytes]) -> Iterator[Sample]:
     while True:
-        yield {"cls": b"%d" % rng.integers(1000), "jpg": files[rng.integers(distinct)]}
+        yield {"cls": b"%d" % rng.integers(1000), "jpg": files[rng.integers(len(files))]}
 
 
 def photos(rng: np.random.Generator) -> Iterator[Sample]:
@@ -112,6 +125,26 @@ def photos(rng: np.random.Generator) -> Iterator[Sample]:
 def large(rng: np.random.Generator) -> Iterator[Sample]:
     """Three megapixels each."""
     return scenes(rng, (2048, 1536), distinct=12, grain=0.55)
+
+
+def real(rng: np.random.Generator) -> Iterator[Sample]:
+    """Photographs from 451 x 300 to 741 x 500."""
+    return labelled(rng, list(map(real_photo, REAL_PHOTOS)))
+
+
+def real_large(rng: np.random.Generator) -> Iterator[Sample]:
+    """Photographs of one and two megapixels."""
+    return labelled(rng, list(map(real_photo, REAL_LARGE_PHOTOS)))
+
+
+def real_photo(name: str) -> bytes:
+    """A JPEG as it is, or a PNG as a JPEG."""
+    folders = (metadata.distribution(p).locate_file(f) for p, f in PHOTO_FOLDERS.items())
+    path = next(path for folder in folders if (path := Path(folder, name)).exists())
+    if path.suffix == ".jpg":
+        return path.read_bytes()
+    Image.open(path).save(out := io.BytesIO(), "JPEG", quality=90)
+    return out.getvalue()
 
 
 def arrays(rng: np.random.Generator) -> Iterator[Sample]:

@@ -48,6 +48,8 @@ WORKLOADS = {
         Workload("images", samples.images, 20_000, tar_format=tarfile.PAX_FORMAT),
         Workload("photos", samples.photos, 4_800),
         Workload("large", samples.large, 600),
+        Workload("real", samples.real, 4_800),
+        Workload("real-large", samples.real_large, 1_200),
         Workload("arrays", samples.arrays, 4_000, tar_format=tarfile.GNU_FORMAT),
         Workload("audio", samples.audio, 4_000),
         Workload("speech", samples.speech, 4_000),

@@ -1,9 +1,14 @@
 """This package."""
 
 import importlib
+import os
 import pkgutil
+import re
+import signal
 import subprocess
 import sysconfig
+import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +41,8 @@ from benchmarks.run import (
     plain_dicts,
 )
 from webdataset_builder._cli.main import main
+
+GIL_CHECKS_PER_SECOND = 500
 
 # The package imports many of its modules on first use, which would put them on the clock.
 for module in pkgutil.walk_packages(webdataset_builder.__path__, "webdataset_builder."):
@@ -91,12 +98,39 @@ def _clips(run: Run) -> Any:
     return stream.cast_column("mp4", clip).with_format("torch")
 
 
+def _traced(task: Callable[[Run], int], run: Run) -> int:
+    """The score is the time in which any thread holds the GIL, as a share of the CPU time."""
+    command = [
+        *(Path(sysconfig.get_path("scripts"), "py-spy"), "record", "--gil", "--nonblocking"),
+        *("--pid", str(os.getpid()), "--rate", str(GIL_CHECKS_PER_SECOND)),
+        *("--format", "raw", "--output", f"{run.scratch}/stacks"),
+    ]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as spy:
+        if "Sampling" not in spy.stdout.readline():
+            raise PermissionError("py-spy cannot trace this process")
+        run.start_clock()
+        started = time.process_time()
+        rows = task(run)
+        seconds = time.process_time() - started
+        spy.send_signal(signal.SIGINT)
+        # An error is a stack that changed as it was read, so its thread held the GIL too.
+        counts = re.search(r"Samples: (\d+) Errors: (\d+)", spy.stdout.read())
+    run.score = sum(map(int, counts.groups())) / GIL_CHECKS_PER_SECOND / seconds
+    return rows
+
+
 class Ours(Pipelines):
     def resized(self, run: Run) -> int:
         return count_resized(_resizing(run).iter(BATCH))
 
     def resized_in_workers(self, run: Run) -> int:
         return count_resized(DataLoader(_resizing(run), BATCH, num_workers=LOADER_WORKERS))
+
+    def resized_traced(self, run: Run) -> int:
+        return _traced(self.resized, run)
+
+    def torch_batches_traced(self, run: Run) -> int:
+        return _traced(self.torch_batches, run)
 
     def speech(self, run: Run) -> int:
         return count_speech(_speech(run).iter(LOADER_BATCH))
