@@ -45,7 +45,8 @@ typedef struct {
 /* Vectors. Lanes hold a group of pixels in 1/256 of a level, or their weights in 1/65536.
  *
  * `widen` reads a group of pixels, and `weigh` multiplies them by their weights. `narrow` adds up
- * the pixels within each of GROUP vectors, and writes the rounded sums as a group of pixels. */
+ * the pixels within each of GROUP vectors, and writes the rounded sums as a group of pixels.
+ * `shuffle` copies 16 bytes in the given order. */
 
 #if defined(__AVX2__)
 #include <immintrin.h>
@@ -70,6 +71,10 @@ static void narrow(uint8_t *bytes, const Lanes terms[GROUP]) {
     __m128i low = _mm256_castsi256_si128(whole), high = _mm256_extracti128_si256(whole, 1);
     _mm_storeu_si128((void *)bytes, _mm_packus_epi16(low, high));
 }
+static void shuffle(uint8_t *to, const uint8_t *from, const uint8_t order[16]) {
+    __m128i bytes = _mm_loadu_si128((const void *)from);
+    _mm_storeu_si128((void *)to, _mm_shuffle_epi8(bytes, _mm_loadu_si128((const void *)order)));
+}
 
 #elif defined(__aarch64__) && defined(__ARM_NEON)
 #include <arm_neon.h>
@@ -87,23 +92,12 @@ static void narrow(uint8_t *bytes, const Lanes terms[GROUP]) {
                  vcombine_u16(vget_high_u16(terms[0]), vget_high_u16(terms[1]));
     vst1_u8(bytes, vrshrn_n_u16(sums, 8));
 }
+static void shuffle(uint8_t *to, const uint8_t *from, const uint8_t order[16]) {
+    vst1q_u8(to, vqtbl1q_u8(vld1q_u8(from), vld1q_u8(order)));
+}
 
 #else
-
-enum { GROUP = 1 };
-typedef uint16_t Lanes __attribute__((vector_size(8), aligned(2), may_alias));
-
-static Lanes widen(const uint8_t *bytes) {
-    return (Lanes){bytes[0], bytes[1], bytes[2], bytes[3]} << 8;
-}
-static Lanes weigh(Lanes levels, Lanes weights) {
-    for (int c = 0; c < PIXEL; c++) levels[c] = (uint32_t)levels[c] * weights[c] >> 16;
-    return levels;
-}
-static void narrow(uint8_t *bytes, const Lanes terms[GROUP]) {
-    for (int c = 0; c < PIXEL; c++) bytes[c] = (terms[0][c] + 128) >> 8;
-}
-
+#error "the kernel needs AVX2 or NEON"
 #endif
 
 enum { LANES = GROUP * PIXEL, BLOCK = 4 * LANES };
@@ -181,23 +175,36 @@ static inline void filter_across(uint8_t *row, const uint16_t *blend, Filter fil
     }
 }
 
-/* Writes decoded pixels to the target's row `y`. */
-static void store(const Py_buffer *target, int y, const uint8_t *restrict row) {
-    uint8_t *restrict out = (uint8_t *)target->buf + y * target->strides[0];
+/* The target. Only its two usual layouts have ways of their own, and those only for colour. */
+
+/* The compiler vectorizes this loop. */
+static void store_planes(uint8_t *restrict red, uint8_t *restrict green, uint8_t *restrict blue,
+                         const uint8_t *restrict row, Py_ssize_t width) {
+    for (Py_ssize_t x = 0; x < width; x++, row += PIXEL)
+        red[x] = row[0], green[x] = row[1], blue[x] = row[2];
+}
+
+/* `out` is the row's lowest address. Each four pixels spill four bytes onto the next ones. */
+static void store_packed(uint8_t *out, const uint8_t *row, Py_ssize_t width, bool is_mirrored) {
+    static const uint8_t forwards[16] = {0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14};
+    static const uint8_t backwards[16] = {12, 13, 14, 8, 9, 10, 4, 5, 6, 0, 1, 2};
+    Py_ssize_t x = 0;
+    for (; 3 * x + 16 <= 3 * width; x += 4)
+        if (is_mirrored) shuffle(out + 3 * x, row + (width - 4 - x) * PIXEL, backwards);
+        else shuffle(out + 3 * x, row + x * PIXEL, forwards);
+    for (; x < width; x++) memcpy(out + 3 * x, row + (is_mirrored ? width - 1 - x : x) * PIXEL, 3);
+}
+
+static void store(const Py_buffer *target, int y, const uint8_t *row) {
+    uint8_t *out = (uint8_t *)target->buf + y * target->strides[0];
     Py_ssize_t width = target->shape[1], step = target->strides[1], plane = target->strides[2];
     if (target->shape[2] == 1) { /* These are Pillow's weights for mode L. A grey stays as it is. */
         for (Py_ssize_t x = 0; x < width; x++, row += PIXEL)
             out[x * step] = (row[0] * 19595 + row[1] * 38470 + row[2] * 7471 + 0x8000) >> 16;
     } else if (plane == 1 && (step == 3 || step == -3)) {
-        /* In the order of memory, each pixel overwrites the unused byte of the one before. */
-        Py_ssize_t first = step > 0 ? 0 : width - 1, hop = step > 0 ? PIXEL : -PIXEL;
-        out += first * step, row += first * PIXEL;
-#pragma GCC unroll 8
-        for (Py_ssize_t x = 1; x < width; x++, out += 3, row += hop) memcpy(out, row, PIXEL);
-        memcpy(out, row, 3);
-    } else if (step == 1) { /* The compiler vectorizes this. */
-        for (Py_ssize_t x = 0; x < width; x++)
-            for (int c = 0; c < 3; c++) out[x + c * plane] = row[x * PIXEL + c];
+        store_packed(step > 0 ? out : out + (width - 1) * step, row, width, step < 0);
+    } else if (step == 1) {
+        store_planes(out, out + plane, out + 2 * plane, row, width);
     } else {
         for (Py_ssize_t x = 0; x < width; x++)
             for (int c = 0; c < 3; c++) out[x * step + c * plane] = row[x * PIXEL + c];
@@ -232,6 +239,24 @@ static bool is_rougher(Steps steps, double most) {
            steps.saturated > MOST_SATURATED_STEP * steps.count;
 }
 
+/* Decoded rows */
+
+typedef struct {
+    uint8_t *memory;
+    size_t rows, stride;
+} Ring;
+
+static bool make_ring(Ring *ring, size_t rows, size_t width) {
+    size_t stride = (width * PIXEL / BLOCK + 2) * BLOCK;
+    *ring = (Ring){calloc(rows, stride), rows, stride};
+    return ring->memory;
+}
+
+/* No row is aligned: the library would write it past the cache, and reading it would be slow. */
+static uint8_t *row_of(Ring ring, int line) {
+    return ring.memory + line % ring.rows * ring.stride + PIXEL;
+}
+
 /* One image */
 
 typedef struct {
@@ -239,7 +264,7 @@ typedef struct {
     struct jpeg_error_mgr errors;
     jmp_buf escape;
     Filter across, down;
-    uint8_t *ring;   /* The last `down.taps` rows that were decoded. */
+    Ring ring;       /* The last rows that were decoded. */
     uint16_t *blend; /* Those rows, filtered down. */
     uint8_t *row;    /* One row of the result. */
 } Decoder;
@@ -279,10 +304,11 @@ static bool lacks_scans(j_decompress_ptr jpeg) {
 }
 
 static Outcome copy_rows(Decoder *decoder, const Job *job) {
-    if (!(decoder->row = malloc(decoder->jpeg.output_width * PIXEL))) return DECLINED;
+    if (!make_ring(&decoder->ring, 1, decoder->jpeg.output_width)) return DECLINED;
+    uint8_t *decoded = row_of(decoder->ring, 0);
     for (int y = 0; y < job->target.shape[0]; y++) {
-        jpeg_read_scanlines(&decoder->jpeg, &decoder->row, 1);
-        store(&job->target, y, decoder->row);
+        jpeg_read_scanlines(&decoder->jpeg, &decoded, 1);
+        store(&job->target, y, decoded);
     }
     return DONE;
 }
@@ -303,18 +329,18 @@ static Outcome resize_rows(Decoder *decoder, const Job *job) {
     jpeg_skip_scanlines(jpeg, down->first);
 
     int columns = across->stop - across->first;
-    size_t margin = (across->first - crop_left) * PIXEL, stride = crop_width * PIXEL + BLOCK;
-    decoder->ring = calloc(down->taps, stride);
-    decoder->blend = calloc(stride + across->taps * PIXEL, sizeof(uint16_t));
+    size_t margin = (across->first - crop_left) * PIXEL;
+    if (!make_ring(&decoder->ring, down->taps, crop_width)) return DECLINED;
+    decoder->blend = calloc(decoder->ring.stride + across->taps * PIXEL, sizeof(uint16_t));
     decoder->row = calloc(width + GROUP, PIXEL);
-    if (!decoder->ring || !decoder->blend || !decoder->row) return DECLINED;
+    if (!decoder->blend || !decoder->row) return DECLINED;
 
     Steps sideways = {0}, downwards = {0};
     const uint8_t *above = NULL;
     for (int y = 0, line = 0; y < height; y++) {
         Span span = down->spans[y];
         for (; line < span.first + span.count; line++) {
-            uint8_t *decoded = decoder->ring + line % down->taps * stride;
+            uint8_t *decoded = row_of(decoder->ring, line);
             jpeg_read_scanlines(jpeg, &decoded, 1);
             if (factor == 1) continue;
             decoded += margin;
@@ -330,7 +356,7 @@ static Outcome resize_rows(Decoder *decoder, const Job *job) {
 
         const uint8_t *rows[MOST_TAPS];
         for (int k = 0; k < span.count; k++)
-            rows[k] = decoder->ring + (span.first + k) % down->taps * stride + margin;
+            rows[k] = row_of(decoder->ring, span.first + k) + margin;
         const uint16_t *weights = down->weights + (size_t)y * down->taps * PIXEL;
         filter_down(decoder->blend, rows, weights, span.count, columns * PIXEL);
         /* The usual number of taps is a constant here, for which the compiler unrolls the loop. */
@@ -378,7 +404,7 @@ static Outcome run(const Job *job) {
     free(decoder.across.weights);
     free(decoder.down.spans);
     free(decoder.down.weights);
-    free(decoder.ring);
+    free(decoder.ring.memory);
     free(decoder.blend);
     free(decoder.row);
     return outcome;
