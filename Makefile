@@ -2,10 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --no-compile
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
-# Installing skips the compiler, so each module must be compiled once, by the first process to need it.
+APT_INSTALL := $(SUDO) apt-get update -qq && $(SUDO) apt-get install -qq --no-install-recommends
+# pip writes no bytecode here, so the first process to import a module must write it.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint unit installs benchmark system
+.PHONY: demo test lint kernel unit installs benchmark system libjpeg
 
 demo: .venv/plain
 	$(BIN)/python examples/demo.py
@@ -18,16 +19,22 @@ lint: .venv/dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-unit: .venv/dev system
+# Installing does without a kernel that fails to compile. This does not, and allows no warning.
+kernel: .venv/dev
+	CFLAGS="-Wall -Wextra -Wshadow -Werror" $(BIN)/python hatch_build.py
+	$(BIN)/python -c "import webdataset_builder._media.kernel"
+
+unit: kernel system
 	$(BIN)/pytest -q -n 2 --dist worksteal
 
 installs: .venv/plain
 	PYTHON=$(PYTHON) .ci/installs
 
-benchmark: .venv/dev system
+benchmark: kernel system
+	$(INSTALL) --group benchmark
 	$(BIN)/python -m benchmarks $(ARGS)
 
-.venv/plain: pyproject.toml
+.venv/plain: pyproject.toml hatch_build.py webdataset_builder/_media/kernel.c | libjpeg
 	$(PYTHON) -m venv .venv
 	$(INSTALL) "pip>=25.1"
 	$(INSTALL) --editable .
@@ -39,5 +46,10 @@ benchmark: .venv/dev system
 
 # torchcodec needs FFmpeg's libraries, and Ray's tests a network namespace that `ip` sets up.
 system:
-	@command -v ffmpeg >/dev/null && command -v ip >/dev/null || \
-		($(SUDO) apt-get update -qq && $(SUDO) apt-get install -qq --no-install-recommends ffmpeg iproute2)
+	@command -v ffmpeg >/dev/null && command -v ip >/dev/null || ($(APT_INSTALL) ffmpeg iproute2)
+
+# The compiler prints a whole path only for a library that it has found.
+libjpeg:
+	@$(CC) -print-file-name=libjpeg.a 2>/dev/null | grep -q / || \
+		(command -v apt-get >/dev/null && $(APT_INSTALL) gcc libjpeg-dev) || \
+		echo "Without a C compiler and libjpeg-turbo, there will be no JPEG kernel."

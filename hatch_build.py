@@ -1,5 +1,6 @@
 """Compiles the JPEG kernel as the package is installed. Where that fails, the package does without.
 
+It takes Linux on x86-64 or Arm, a C compiler, and the headers and static library of libjpeg-turbo.
 Run as a script, this compiles the kernel in place or to the given file, and fails if it cannot.
 `CC`, `CFLAGS` and `LDFLAGS` are honoured.
 """

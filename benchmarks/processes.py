@@ -49,13 +49,15 @@ class Processes(contextlib.ExitStack):
 
     def unpack(self, revision: str) -> None:
         """The revision brings its own tasks, since some of them call the package's internals."""
-        git = ["git", "archive", "--end-of-options", revision, "webdataset_builder", "benchmarks"]
+        git = ["git", "archive", "--end-of-options", revision]
         archive = subprocess.run(git, cwd=CHECKOUT, stdout=subprocess.PIPE)
         if archive.returncode:
             sys.exit(f"Cannot unpack the revision {revision!r}.")
         self._revision = Path(self.enter_context(tempfile.TemporaryDirectory()))
         with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
             tar.extractall(self._revision, filter="data")
+        if (build := self._revision / "hatch_build.py").exists():
+            subprocess.run([sys.executable, build], check=True)
 
     def ask_worker(self, contender: str, request: dict[str, Any]) -> dict[str, Any]:
         python = self._dali_python if contender == "dali" else sys.executable

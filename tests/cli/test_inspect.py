@@ -10,6 +10,7 @@ import webdataset_builder
 from tests.servers import serve
 from tests.support import image_bytes, npy_bytes, ours, tar_bytes, text_members, write_tar
 from webdataset_builder._cli import census
+from webdataset_builder._media import jpeg
 
 
 def test_counts_types_presence_and_sizes(run, tmp_path):
@@ -19,6 +20,14 @@ def test_counts_types_presence_and_sizes(run, tmp_path):
     assert (facts["shards"], facts["samples"], facts["is_estimate"]) == (2, 4, False)
     assert facts["fields"]["txt"] == {"type": "string", "presence": 0.25, "mean_size": 4}
     assert "txt    25.0%    4 B        string" in run("inspect", tmp_path).out
+
+
+@pytest.mark.parametrize(("kernel", "words"), [(object(), "in use"), (None, "none")])
+def test_it_tells_whether_the_jpeg_kernel_is_in_use(run, tmp_path, monkeypatch, kernel, words):
+    monkeypatch.setattr(jpeg, "kernel", kernel)
+    write_tar(tmp_path / "0.tar", {"a.jpg": image_bytes(format="JPEG")})
+    assert f"JPEG kernel: {words}" in run("inspect", tmp_path).out
+    assert run("inspect", tmp_path, "--json").json["jpeg_kernel"] is bool(kernel)
 
 
 @pytest.mark.parametrize("pattern", ["", "*.tar", "{0..1}.tar"])

@@ -6,7 +6,6 @@ import numpy as np
 import PIL.Image
 import PIL.ImageOps
 import pytest
-import simplejpeg
 
 from tests.media.flawed import FLAWED_EXIF, TURNED, exif, pixels, with_exif
 from tests.support import image_bytes
@@ -45,6 +44,7 @@ IMAGES = {
 }
 
 
+@pytest.mark.usefixtures("jpeg_path")
 @pytest.mark.parametrize("mode", [None, "RGB", "L"])
 @pytest.mark.parametrize("name", IMAGES)
 def test_pixels_are_pillows(name, mode):
@@ -54,11 +54,18 @@ def test_pixels_are_pillows(name, mode):
     np.testing.assert_array_equal(open_image(IMAGES[name], mode), expected, strict=True)
 
 
-def test_a_plain_jpeg_takes_the_fast_path(monkeypatch):
-    monkeypatch.setattr(simplejpeg, "decode_jpeg", lambda *_: "fast")
-    assert image_pixels(jpeg(), None) == "fast"
+@pytest.mark.usefixtures("jpeg_path")
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"exif": turned(1)}, {"exif": turned(1, ">")}, {"xmp": b'<x tiff:Orientation="1"/>'}],
+)
+def test_an_upright_jpeg_needs_no_pillow(options, monkeypatch):
+    data = jpeg(**options)
+    monkeypatch.delattr(PIL.Image, "open")
+    assert image_pixels(data, None).shape == (21, 37, 3)
 
 
+@pytest.mark.usefixtures("jpeg_path")
 def test_a_flawed_jpeg_fares_as_in_pillow():
     def outcome(decode, data):
         try:

@@ -33,6 +33,13 @@ def smooth(size=(409, 297)):
     return PIL.Image.open(io.BytesIO(image_bytes(size=(5, 4)))).resize(size, BILINEAR)
 
 
+def printed(ink, paper, height):
+    page = PIL.Image.new("RGB", (401, 401), paper)
+    for top in range(0, 400, height + 4):
+        PIL.ImageDraw.Draw(page).text((0, top), "the quick brown fox " * 5, ink, font_size=height)
+    return page
+
+
 def difference(data, wanted, mode=None, seed=""):
     image = open_image(data, mode)
     geometry = wanted.choose(*image.size, Draw(seed))
@@ -57,6 +64,7 @@ def test_noise_of_any_size_shrinks_and_grows(has_simd, filter, monkeypatch):
         assert difference(data, wanted, seed=str(seed)) <= 1, (source, wanted)
 
 
+@pytest.mark.usefixtures("jpeg_path")
 @pytest.mark.parametrize("mode", [None, "RGB", "L", "RGBA"])
 def test_every_kind_of_jpeg_and_png(mode):
     for name, data in IMAGES.items():
@@ -83,25 +91,45 @@ def test_sixteen_bits_are_filtered_in_sixteen():
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
-def test_the_decoder_shrinks_a_smooth_jpeg(orientation):
+def test_the_decoder_shrinks_a_smooth_jpeg(orientation, jpeg_path):
     for size, mode, stored in (32, None, "RGB"), ((48, 64), "RGB", "L"), (40, "L", "RGB"):
         data = saved(smooth().convert(stored), exif=turned(orientation))
         wanted = resize(size, "random", (0.7, 1), True, resample=FILTERS[orientation % 3])
-        assert resample._shrunk_jpeg(data, mode, wanted, Draw(str(orientation))) is not None
         assert difference(data, wanted, mode, str(orientation)) <= 0.7
+        assert jpeg_path.factors[-1] > 1
 
 
+def test_what_is_too_rough_for_one_factor_takes_the_next(jpeg_path):
+    blocks = PIL.Image.open(io.BytesIO(image_bytes(size=(32, 32)))).point(lambda v: 96 + v // 4)
+    assert difference(saved(blocks.resize((400, 400), 0)), resize(33)) <= 1
+    assert jpeg_path.factors == [8, 4]
+
+
+def test_noise_is_decoded_only_once(jpeg_path):
+    assert difference(image_bytes(size=(401, 401), format="JPEG"), resize(40)) <= 1
+    assert jpeg_path.factors == [1]
+
+
+@pytest.mark.usefixtures("jpeg_path")
+@pytest.mark.parametrize("colours", [("red", "blue"), ("lime", "magenta"), ("yellow", "black")])
+def test_saturated_graphics_keep_the_bound(colours):
+    for height, subsampling in (10, 2), (24, 0), (60, 2):
+        data = saved(printed(*colours, height), quality=90, subsampling=subsampling)
+        for size in 33, 45, 66, 90, 133, 224:
+            assert difference(data, resize(size)) <= 1, (height, size)
+
+
+@pytest.mark.usefixtures("jpeg_path")
 @pytest.mark.parametrize("filter", FILTERS)
 def test_the_decoder_shrinks_no_more_than_a_rough_jpeg_bears(filter):
-    text = PIL.Image.new("RGB", (401, 401), "white")
-    for top in range(0, 400, 14):
-        PIL.ImageDraw.Draw(text).text((0, top), "the quick brown fox " * 5, fill="black")
+    text = printed("black", "white", 10)
     blocks = PIL.Image.open(io.BytesIO(image_bytes(size=(57, 57)))).resize((401, 401), 0)
     for data in image_bytes(size=(401, 401), format="JPEG"), saved(text), saved(blocks):
         for size in 33, 45, 66, 70, 90, 133:
             assert difference(data, resize(size, resample=filter)) <= 1, size
 
 
+@pytest.mark.usefixtures("jpeg_path")
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_flawed_jpeg_fares_as_without_a_size():
     whole = saved(smooth())

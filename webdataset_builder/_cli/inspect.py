@@ -20,6 +20,7 @@ from .._corpus import Corpus
 from .._errors import public_url
 from .._files.patterns import expand, folder_of, is_literal
 from .._index.shard import Shard
+from .._media.jpeg import has_kernel
 from .._reader.reader import Reader, whole_spans
 from .._reader.report import Report
 from .._storage.storage import Storage
@@ -33,6 +34,8 @@ from .verify import open_input
 
 MOST_EXAMPLES, LONGEST_EXAMPLE, FEWEST_FOLDED = 3, 60, 3
 LARGEST_SHOWN = 1 << 20
+WITH_KERNEL = "JPEG kernel: in use"
+WITHOUT_KERNEL = "JPEG kernel: none. For faster images on Linux, reinstall with gcc and libjpeg-dev"
 
 
 def run(arguments: Namespace) -> Result:
@@ -95,12 +98,16 @@ def _summary(
         "fields": fields,
         "examples": examples,
         "call": "\n".join(call),
+        "jpeg_kernel": has_kernel(),
         "problems": problem_facts(total.problems, arguments),
     }
     lines = [", ".join(_amounts(total)), ""]
     if list(by_split) != ["train"]:
         lines += [*table([(split, *_amounts(census)) for split, census in by_split.items()]), ""]
-    lines += [*_field_lines(fields, examples), "", *call]
+    lines += [*_field_lines(fields, examples), ""]
+    if any("image" in field["type"] for field in fields.values()):
+        lines += [WITH_KERNEL if has_kernel() else WITHOUT_KERNEL, ""]
+    lines += call
     if total.problems:
         lines += ["", *problem_lines(total.problems, arguments)]
     return Result(facts, lines, is_clean=not total.problems)

@@ -9,7 +9,8 @@ import PIL.Image
 import PIL.ImageOps
 from numpy.typing import NDArray
 
-from .jpeg import APP1, ORIENTATION, SIDEWAYS, Jpeg, segments
+from .jpeg import APP1, ORIENTATION, SIDEWAYS, Job, Jpeg, segments
+from .resize import Draw
 
 PNG_MAGIC = b"\x89PNG\r\n\x1a\n"
 
@@ -42,6 +43,8 @@ def in_mode(image: PIL.Image.Image, mode: str | None) -> PIL.Image.Image:
 
 def image_pixels(data: bytes, mode: str | None) -> NDArray[np.generic]:
     """`np.asarray(open_image(data, mode))`, by a shorter way for JPEGs."""
+    if (job := Job.of(data, mode, None, Draw(""))) and (pixels := job.pixels()) is not None:
+        return pixels
     if (jpeg := Jpeg.of(data, mode)) and (pixels := jpeg.pixels()) is not None:
         return np.ascontiguousarray(pixels)
     return np.asarray(open_image(data, mode))

@@ -20,7 +20,7 @@ from .resize import Box, Draw, Geometry, Resize
 
 try:
     from . import kernel
-except ImportError:  # The package was installed without a C compiler or libjpeg-turbo.
+except ImportError:  # The package was installed without it, or the processor is too old for it.
     kernel = None  # type: ignore[assignment]
 
 # The kernel's outcomes.
@@ -153,7 +153,7 @@ class Job(NamedTuple):
     @staticmethod
     def of(data: bytes, mode: str | None, resize: Resize | None, draw: Draw) -> "Job | None":
         can_resize = resize is None or resize.resample == "bilinear"
-        if kernel is None or not can_resize or not (jpeg := Jpeg.of(data, mode)):
+        if not (has_kernel() and can_resize and (jpeg := Jpeg.of(data, mode))):
             return None
         size = jpeg.size
         if resize:
@@ -164,6 +164,10 @@ class Job(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         width, height = self.geometry.size
         return (height, width) if self.jpeg.mode == "L" else (height, width, 3)
+
+    def pixels(self) -> Pixels | None:
+        pixels = np.empty(self.shape, np.uint8)
+        return pixels if all(run_jobs([self], [pixels])) else None
 
     def fits(self, target: NDArray[Any]) -> bool:
         return target.dtype == np.uint8 and np.atleast_3d(target).shape == (*self.shape, 1)[:3]
@@ -182,8 +186,15 @@ class Job(NamedTuple):
         return target, (left, top, right, bottom)
 
 
+def has_kernel() -> bool:
+    return kernel is not None
+
+
 def run_jobs(jobs: Sequence[Job], targets: Sequence[Pixels]) -> list[bool]:
-    """Writes each image to its target in one call of the kernel, and tells which it has written."""
+    """Writes each image to its target, and tells which it has written.
+
+    One call of the kernel takes them all. Those that prove too rough get another, and shrink less.
+    """
     calls = [(job.jpeg.data, *job.as_stored(t)) for job, t in zip(jobs, targets, strict=True)]
     shrinkings = [job.jpeg.shrinkings(job.geometry, "bilinear") for job in jobs]
     outcomes = dict.fromkeys(range(len(jobs)), TOO_ROUGH)

@@ -11,7 +11,7 @@ import numpy as np
 import PIL.Image
 
 from .image import open_image
-from .jpeg import Job, Jpeg, Pixels, run_jobs
+from .jpeg import Job, Jpeg, Pixels
 from .resize import Box, Draw, Geometry, Resize
 
 try:
@@ -37,10 +37,8 @@ class Sized(NamedTuple):
 
 def resized_file(data: bytes, mode: str | None, resize: Resize, draw: Draw) -> Sized:
     """`resized_image(open_image(data, mode), ...)`, by a shorter way for JPEGs."""
-    if job := Job.of(data, mode, resize, draw):
-        pixels = np.empty(job.shape, np.uint8)
-        if all(run_jobs([job], [pixels])):
-            return Sized(pixels, job.geometry)
+    if (job := Job.of(data, mode, resize, draw)) and (pixels := job.pixels()) is not None:
+        return Sized(pixels, job.geometry)
     if resize.resample != "nearest" and (jpeg := Jpeg.of(data, mode)):
         geometry = resize.choose(*jpeg.size, draw)
         if shrunk := jpeg.shrunk(geometry, resize.resample):

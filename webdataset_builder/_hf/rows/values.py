@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..._columns.types import MEDIA_STORAGE
-from ..._tar.buffers import Ints
+from ..._tar.buffers import Ints, ranges_of
 from ..._tar.keys import KEY, URL
 from ..features.base import LISTS, Context, Encoded, leaves
 from ..features.schemas import array_ndim
@@ -57,12 +57,19 @@ def python_values(array: pa.Array, feature: Any, in_place: bool = False) -> list
     if array.type not in (MEDIA_STORAGE, MEDIA_IN_CONTEXT):
         return array.to_pylist()  # type: ignore[no-any-return]
     files = array.field("bytes")
-    files = [file.as_buffer() for file in files] if in_place else files.to_pylist()
+    files = _in_place(files) if in_place else files.to_pylist()
     values = as_dicts(["bytes", "path"], [files, array.field("path").to_pylist()], len(array))
     if array.type == MEDIA_STORAGE or not needs_decoding(feature):
         return values
     contexts = map(Context, *(field.to_pylist() for field in array.field("context").flatten()))
     return [Encoded.of(v, c) if c.pass_name else v for v, c in zip(values, contexts, strict=True)]
+
+
+def _in_place(files: pa.BinaryArray) -> list[pa.Buffer | None]:
+    """A scalar's `as_buffer` would give a copy."""
+    data, starts, stops = ranges_of(files.cast(pa.large_binary()))
+    places = zip(files.is_valid().to_pylist(), starts.tolist(), stops.tolist(), strict=True)
+    return [pa.py_buffer(data[start:stop]) if valid else None for valid, start, stop in places]
 
 
 def in_lists(items: list[Any], like: pa.ListArray) -> list[list[Any]]:
