@@ -9,6 +9,7 @@ import json
 import multiprocessing
 import re
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from itertools import cycle, islice
@@ -50,7 +51,9 @@ def kilobytes(name: str) -> int:
 
 
 def measured(job: Callable[..., None], *arguments: Any) -> dict[str, float]:
-    assert webdataset_builder.load  # The imports are not part of the figures.
+    with tempfile.TemporaryDirectory() as folder:  # Imports are not part of the figures.
+        write(Path(folder), 10, 1)
+        stream(Path(folder), {})
     start, resident = time.process_time(), kilobytes("VmRSS")
     job(*arguments)
     megabytes = (kilobytes("VmHWM") - resident) * 1024 // 10**6

@@ -31,11 +31,9 @@ from webdataset_builder._media.audio import for_ffmpeg, read_sound
 from webdataset_builder._storage.source import PlainSource, Stat
 from webdataset_builder._subset.side_formats import read_side
 from webdataset_builder._tar.buffers import Ranges
-from webdataset_builder._tar.bulk import find_members
-from webdataset_builder._tar.header import CHKSUM, MAGIC, pax_records, read_member
+from webdataset_builder._tar.header import CHKSUM, MAGIC, find_members, pax_records, read_member
 from webdataset_builder._tar.index_formats import read_dali_index, read_kept_index, write_kept_index
-from webdataset_builder._tar.links import resolve_links
-from webdataset_builder._tar.members import BLOCK
+from webdataset_builder._tar.members import BLOCK, resolve_links
 from webdataset_builder._tar.samples import Naming, group, regroup
 from webdataset_builder._tar.scanner import Scanner
 

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from ._hf.webdataset import WebDataset
     from ._hf.write import write
     from ._options import Join
-    from ._tar.pairs import group_samples
+    from ._tar.keys import group_samples
 
 __all__ = [
     "Audio",
@@ -41,7 +41,7 @@ _HOMES = {
     "Video": "_hf.features.media",
     "WebDataset": "_hf.webdataset",
     "WebDatasetConfig": "_hf.config",
-    "group_samples": "_tar.pairs",
+    "group_samples": "_tar.keys",
     "load": "_hf.load",
     "register": "_hf.registry",
     "unregister": "_hf.registry",

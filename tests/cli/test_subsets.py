@@ -10,7 +10,7 @@ import pytest
 
 from tests.servers import serve
 from tests.support import image_bytes, keys, ours, text_members, write_tar
-from webdataset_builder._cli.arguments import all_of, parse_filter
+from webdataset_builder._cli.main import all_of, parse_filter
 
 
 @pytest.fixture

@@ -3,7 +3,9 @@
 import multiprocessing
 import os
 import signal
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -62,6 +64,23 @@ def test_processes_make_a_shared_copy_once(tmp_path):
         process.join()
     assert [process.exitcode for process in processes] == [0] * 4
     assert (made.value, sizes_in(tmp_path)) == (1, [])
+
+
+def test_machines_that_share_a_cache_make_their_copies_at_the_same_time(tmp_path):
+    (cache := tmp_path / "cache").mkdir()
+    both_at_work = threading.Barrier(2)
+
+    def pieces():
+        both_at_work.wait(10)
+        yield b"abc"
+
+    def use(machine):
+        with local_copy("a", pieces, tmp_path / machine, cache / "name") as copy:
+            return bytes(copy.read(0, None))
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(use, "12")) == [b"abc", b"abc"]
+    assert not any(cache.iterdir())
 
 
 def test_a_copy_that_fails_is_not_shared(tmp_path):

@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 from tests.support import tar_bytes
 from webdataset_builder._errors import ShardError
 from webdataset_builder._tar.buffers import Ranges
-from webdataset_builder._tar.bulk import find_members
-from webdataset_builder._tar.header import CHKSUM, SIZE, pax_records, read_member
+from webdataset_builder._tar.header import CHKSUM, SIZE, find_members, pax_records, read_member
 from webdataset_builder._tar.members import (
     BLOCK,
     DIRECTORY,

@@ -29,10 +29,9 @@ from .._storage.storage import Storage, is_local
 from .._storage.volumes import volumes_of
 from .._survey.grouping import refuse_parallel_folders
 from .._survey.load import Load
-from .._writer.folder import drafted
-from .._writer.shards import Split, check_split_names
-from .arguments import given_options
+from .._writer.folder import Split, check_split_names, drafted
 from .loose import MediaFolder, is_description, loose_splits
+from .main import given_options
 from .repack import Repacker
 from .terminal import Result, counted, problem_facts
 from .verify import open_input, settled_reader

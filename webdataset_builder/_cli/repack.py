@@ -35,13 +35,13 @@ from .._tar.keys import with_folders_moved
 from .._tar.members import BLOCK
 from .._tar.packing import Contents, header
 from .._tar.samples import Samples
-from .._writer.shards import Split, size_in_tar
+from .._writer.folder import Split, size_in_tar
 from .._writer.spill import spilled
 from .verify import check, require_columns
 
 
 class _OneFile(Storage):
-    """Lets the reader take a file that has no name for the shard of any URL."""
+    """Gives one open file for every URL, so that the reader can read a copy that has no name."""
 
     def __init__(self, storage: Storage, file: Source) -> None:
         super().__init__(replace(storage.access, shard_cache=None))
@@ -61,7 +61,7 @@ class Repacker:
         self.skipped: list[WebDatasetError] = []
 
     def of_shards(self, shards: Sequence[Shard]) -> Split:
-        # A count file vouches for the key rule. Otherwise the first shard is the judge of it.
+        # The key rule is checked on the first shard, unless a count file has confirmed it.
         splits = [
             self._of_shard(shard.url, judges_keys=shard is shards[0] and shard.count is None)
             for shard in progress(shards, len(shards), "Reading")

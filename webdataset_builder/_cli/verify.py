@@ -25,7 +25,7 @@ from .._survey.grouping import GroupingCheck
 from .._survey.inference import fields_text
 from .._tar.members import names_text
 from .._threads import check_stop, ordered_map, thread_count
-from .arguments import given_options
+from .main import given_options
 from .terminal import Result, counted, problem_facts, problem_lines
 
 

@@ -23,7 +23,7 @@ from .types import Type, type_of, unlabelled
 
 # The type that a fast path is tried with comes from this many of the members.
 PROBED_MEMBERS = 16
-# A member's head is as long as the header that NumPy writes for any ordinary array.
+# A member's first bytes are its head. NumPy writes a header of this size for any ordinary array.
 HEAD = 128
 
 
@@ -160,7 +160,10 @@ class Decoder:
         return values
 
     def values(self, column: str) -> dict[int, Any]:
-        """A column's values by row, one a sample. Fields come before paths, and null comes last."""
+        """A column's values by row, one for each sample.
+
+        Among alternatives, any value wins over null, and then a field wins over a path.
+        """
         if self.selection.feed(column).pattern:
             return self._lists(column)
         lifts, owner = self._lifts(column), self.samples.owner.tolist()

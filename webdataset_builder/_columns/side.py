@@ -236,7 +236,7 @@ class Match(NamedTuple):
     """What one join has for the samples of a chunk."""
 
     found: Sequence[Rows]
-    """One for each of the join's files that had a part in it. The first is never absent."""
+    """By side table. The one that is searched first is always listed, even if it has no row."""
     columns: Mapping[str, str]
     """The columns that it feeds, each with the side's column, or a path into one."""
     replaces: bool

@@ -5,7 +5,7 @@ exact text. `join` gives the narrowest type that holds the values of two types u
 type is written `[item]` and an object type `{key: type}`.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import reduce
 from itertools import chain
@@ -45,7 +45,10 @@ class Array:
     long: bool = False
     """Holds integers that a float would round."""
     lengths: tuple[int, ...] = ()
-    """Of each axis, if all arrays agree in it, or else 0. Nested lists of no rows cannot tell."""
+    """The length of each axis in which all arrays agree, and 0 for the others.
+
+    An array of the shape (0, 4) is stored as an empty list, and gets its 4 back from here.
+    """
 
 
 @dataclass(frozen=True)
@@ -155,7 +158,21 @@ def join_schemas(first: Schema, second: Schema) -> Schema:
 
 def list_of(item: Type) -> Type:
     """`datasets` judges by one item whether a list of lists needs decoding, and can miss JSON."""
-    return [JSON if isinstance(item, list) and _holds_json(item) else item]
+    return [JSON if isinstance(item, list) and JSON in leaves(item) else item]
+
+
+def leaves(type_: Type) -> Iterator[Type]:
+    if isinstance(type_, list | dict):
+        for item in type_.values() if isinstance(type_, dict) else type_:
+            yield from leaves(item)
+    else:
+        yield type_
+
+
+def with_leaves(type_: Type, change: Callable[[Type], Type]) -> Type:
+    if isinstance(type_, dict):
+        return {key: with_leaves(item, change) for key, item in type_.items()}
+    return [with_leaves(type_[0], change)] if isinstance(type_, list) else change(type_)
 
 
 def is_media(type_: Type) -> bool:
@@ -273,12 +290,6 @@ def _leaf_count(type_: Type) -> int:
     if isinstance(type_, list | dict):
         return sum(map(_leaf_count, type_.values() if isinstance(type_, dict) else type_)) or 1
     return 1
-
-
-def _holds_json(type_: Type) -> bool:
-    if isinstance(type_, list | dict):
-        return any(map(_holds_json, type_.values() if isinstance(type_, dict) else type_))
-    return type_ == JSON
 
 
 def _only(cls: type, values: list[Any]) -> list[Any]:

@@ -15,9 +15,8 @@ from .._columns.types import MEDIA_STORAGE
 from .._index.references import SCHEME, Reference
 from .._options import Options, parse_size
 from .._threads import PARALLEL_REQUESTS, ordered_map
-from .._writer.folder import drafted
+from .._writer.folder import Split, check_split_names, drafted, write_splits
 from .._writer.rows import Rows, encode_rows
-from .._writer.shards import Split, check_split_names, write_splits
 from .._writer.values import ReadFile
 from . import streaming
 from .card import card_features, card_text

@@ -14,8 +14,7 @@ from .._storage.tar_stream import TarBuffer, TarStream, shard_compression
 from .._tar.buffers import Bytes, Ranges
 from .._tar.header import MAGIC, SIZE
 from .._tar.index_formats import Listing
-from .._tar.links import resolve_links
-from .._tar.members import BLOCK, Members, padded
+from .._tar.members import BLOCK, Members, padded, resolve_links
 from .._tar.samples import Naming
 from .._tar.scanner import Scanner
 from .._threads import check_stop

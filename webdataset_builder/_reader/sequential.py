@@ -11,8 +11,7 @@ from .._errors import DamagedShardError, damaged
 from .._index.shard import Position
 from .._storage.tar_stream import TarBuffer
 from .._tar.buffers import Ints, runs_of
-from .._tar.links import is_link
-from .._tar.members import NO_MEMBERS, Members
+from .._tar.members import NO_MEMBERS, Members, is_link
 from .._tar.samples import Samples, group
 from .._tar.scanner import Scanner
 from .lookahead import Lookahead

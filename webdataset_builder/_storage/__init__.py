@@ -1,1 +1,1 @@
-"""URL to bytes: local maps, remote streams that reconnect, compression."""
+"""URL to bytes: local files, downloads that resume, caches, compression."""

@@ -56,7 +56,7 @@ class Required:
     columns: Sequence[str]
 
     def lacking(self, decoder: Decoder, matches: Sequence[Match]) -> Iterator[tuple[Mask, str]]:
-        """Each thing that is required, after the samples that lack it.
+        """For each thing that is required: the samples that lack it, and the words for an error.
 
         A value that cannot be decoded is not lacking. Its sample is among the decoder's problems.
         """

@@ -79,7 +79,7 @@ def _prepared(source: Any, on: str | None) -> Any:
 
 
 class Tars(Protocol):
-    """Reading a tar takes the reader, which this layer is below."""
+    """Reads tars for this layer, which may not import the reader."""
 
     def table(self, url: str) -> tuple[pa.Table, Schema]: ...
 

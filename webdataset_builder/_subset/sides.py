@@ -73,7 +73,10 @@ class Sides:
     def unmatched(
         self, samples: Samples, so_far: Mapping[int, SchemaError] | None = None
     ) -> dict[int, SchemaError]:
-        """By join, an error if the shard's namesake has no row for these, nor had one `so_far`."""
+        """An error for each join whose file has the shard's name, but a row for no sample.
+
+        `so_far` is the result for the shard's earlier samples. Only its joins are tried again.
+        """
         errors = {}
         for number in range(len(self.joins)) if so_far is None else so_far:
             join, data = self.joins[number], self.data[number]
@@ -97,7 +100,7 @@ class Sides:
         return [data.digest() if isinstance(data, Side) else data.files.stamp for data in self.data]
 
     def as_samples(self, count: int) -> Samples | None:
-        """The shard's samples, without members, if its own file has rows for just so many."""
+        """The keys of the shard's own side file as samples without members, if they are `count`."""
         [data] = self.data
         if not (isinstance(data, InFiles) and data.holds_all):
             return None

@@ -10,8 +10,7 @@ import numpy as np
 
 from .._errors import DamagedShardError, HeaderChecksumError, ShardError, UnclosedError, damaged
 from .buffers import Bytes, Ranges
-from .bulk import find_members
-from .header import Incomplete, read_member
+from .header import Incomplete, find_members, read_member
 from .members import BLOCK, NO_MEMBERS, Member, Members, padded
 
 # Below this, setting up array operations costs more than the plain parser's whole walk.

@@ -14,19 +14,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .._columns.codecs import Codecs
-from .._columns.encode import MISFITS, encode
-from .._columns.encodings import (
+from .._columns.codecs import (
     AS_CBOR,
     AS_JSON,
     AS_MSGPACK,
     AS_NPY,
     AS_TEXT,
     ENCODINGS,
+    Codecs,
     Encoding,
-    leaves,
-    with_leaves,
 )
+from .._columns.encode import MISFITS, encode
 from .._columns.types import (
     BOOL,
     BYTES,
@@ -44,7 +42,9 @@ from .._columns.types import (
     Spelled,
     Type,
     join,
+    leaves,
     type_of,
+    with_leaves,
 )
 from .._errors import SampleError, SchemaError
 from .._media.files import is_misnamed

@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .._columns.encodings import AS_JSON, ENCODINGS
+from .._columns.codecs import AS_JSON, ENCODINGS
 from .._columns.types import NULL, Media, Schema
 from .._errors import SampleError, SchemaError, WebDatasetError
 from .._media.files import suffix_of
@@ -25,7 +25,7 @@ from .._tar.members import Members
 from .._tar.packing import Contents
 from .._tar.samples import MAX_FIELDS, Samples
 from .column import Column, media_kind
-from .shards import Split, size_in_tar
+from .folder import Split, size_in_tar
 from .spill import Spill
 from .values import OVERHEAD, Intake, ReadFile
 

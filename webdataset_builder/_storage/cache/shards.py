@@ -31,6 +31,8 @@ TRIES = 3
 class CachedFile:
     """Whatever the cache cannot supply, for any reason, is read from the origin."""
 
+    seek_cost = 2 * BLOCK_SIZE  # Each block that is read is also checked, so none is free.
+
     def __init__(
         self, origin: Source, exact: Source, version: Stat, folder: CacheFolder, entry: Entry
     ) -> None:
@@ -44,10 +46,6 @@ class CachedFile:
     @cached_property
     def seeks_freely(self) -> bool:
         return bool(self._entry.checksums(self._entry.blocks).all())
-
-    @property
-    def seek_cost(self) -> int:
-        return 2 * BLOCK_SIZE  # Each block that is read is also checked, so none is free.
 
     @property
     def ignores_ranges(self) -> bool:

@@ -364,9 +364,8 @@ class RemoteFile:
 
 def _transport(url: str, access: Access, is_on_hub: bool) -> Transport:
     # aiohttp and huggingface_hub are slow to import, and local shards need neither.
-    from .clouds import CloudTransport, FileSystemTransport
     from .hub import HubTransport
-    from .web import DecodingTransport, WebTransport
+    from .web import CloudTransport, DecodingTransport, FileSystemTransport, WebTransport
 
     if is_on_hub:
         return DecodingTransport(url, HubTransport(url, access))

@@ -66,7 +66,7 @@ class Reply(NamedTuple):
     is_tag_steady: bool = True
     """False if the tag may also change while the file does not, as between mirrors."""
     alias: str | None = None
-    """A second tag of the same bytes: the ETag of the Hub's CDN or of GCS, a web server's time."""
+    """Another tag of the same bytes: the ETag of the Hub's CDN or of GCS, or a Last-Modified."""
     is_framed: bool = True
     """False if a dropped connection would look like the end of the body."""
     is_encoded: bool = False

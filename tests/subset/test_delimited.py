@@ -3,7 +3,7 @@
 import pytest
 
 from webdataset_builder import ShardError
-from webdataset_builder._columns.delimited import read_delimited
+from webdataset_builder._subset.side_formats import read_delimited
 
 CLEAN = 'key,text,n,x,ok,id\n0001,"a, ""b""\nc",1,0.5,True,007\n2,NA,NA,2,false,12\n'
 ROWS = [
@@ -14,7 +14,7 @@ ROWS = [
 
 def read(text):
     data = text if isinstance(text, bytes) else text.encode()
-    return read_delimited(data.splitlines(keepends=True), "key".__eq__, "'key'").to_pylist()
+    return read_delimited(data.splitlines(keepends=True), ["key"]).to_pylist()
 
 
 def separated(separator):
@@ -52,7 +52,7 @@ def test_a_number_that_is_ambiguous_stays_text_and_is_named(separator, value):
     ("text", "cause"),
     [
         ("key,t\na,é".encode("cp1252"), "line 2 is not UTF-8"),
-        ("KEY,t\na,b", "with the column 'key'; it begins with 'KEY,t'"),
+        ("KEY,t\na,b", "with the column 'key'.*it begins with 'KEY,t'"),
         ('key,t\na,"b\nc,d\n', "line 2 .* end of data"),
         ('key\tt\na\tb\nc\t"Hi" he said', "line 3 .* expected after"),
         ("key,t\na,b, and more", "line 2 .* 3 cells, and the header has 2"),
