@@ -10,7 +10,7 @@ import numpy as np
 from webdataset_builder._hf.chain.states import saved_workers
 from webdataset_builder._index.shard import Position, Shard
 from webdataset_builder._options import Options
-from webdataset_builder._order.epoch import Division, Order
+from webdataset_builder._order.epoch import ROUND, Cut, Division, Order
 from webdataset_builder._plan.plan import Ordering
 from webdataset_builder._storage.access import Access
 from webdataset_builder._stream.checkpoint import Checkpoint
@@ -34,7 +34,7 @@ def seconds_to_resume() -> float:
     ]
     states = json.loads(json.dumps(_states(_stream(shards, 0, RANKS, None))))
     start = time.perf_counter()
-    worker = _stream(shards, 500, 1000, states).share(3, WORKERS, ())
+    worker = _stream(shards, 500, 1000, states).cut(Cut(3, WORKERS, ROUND))
     worker.state(worker.start)
     return time.perf_counter() - start
 
@@ -49,13 +49,13 @@ def _states(stream: Stream) -> list[dict[str, Any]]:
     order = Order(COUNTS, seed=0)
 
     def worker(rank: int, number: int) -> dict[str, Any]:
-        division = Division(rank, RANKS, cuts=((number, WORKERS),))
+        division = Division(rank, RANKS, cuts=(Cut(number, WORKERS, ROUND),))
         share = Share.planned(order, 0, division, stream.reader.plan.order)
         positions = [Position(0, 5, None, 1, 2)] * len(share.spans[:16])
         checkpoint = Checkpoint(positions=positions, window=4, steps=1, slot=WINDOW // 2)
         checkpoint = checkpoint._replace(left=share.left(checkpoint))
         source = replace(stream, division=division).state(checkpoint)
-        return {"dataset_state": {"epoch": 0, "examples_iterable": {"tables": source}}}
+        return {"dataset_state": {"epoch": 0, "examples_iterable": json.dumps({"tables": source})}}
 
     return [
         {

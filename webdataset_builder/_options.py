@@ -223,6 +223,10 @@ class Options:
     """"pad" and "drop" make the shares equal; "keep" lets them differ by one."""
     repeat: bool = _option(False, _FLAG, orders=True)
     """True makes a stream endless: when an epoch ends the next begins."""
+    batch_size: int | None = _option(None, _at_least(1), orders=True)
+    """The loader's batch size, so that workers get whole batches. It does not batch the rows."""
+    bucket_by: str | None = _option(None, _NAME, orders=True)
+    """A column, or a path such as "json.duration", in which the rows of a batch are to be alike."""
     resume: Sequence[Mapping[str, Any]] | None = _option(
         None,
         Check(
@@ -261,6 +265,8 @@ class Options:
         below.require("rank", self.rank)
         if self.join_on and self.join is None:
             raise ValueError("join_on names a column of the side table, so it needs `join`")
+        if self.bucket_by and not (self.shuffle and self.batch_size):
+            raise ValueError("bucket_by needs the options `shuffle` and `batch_size`")
         if self.shard_cache_size is not None and self.shard_cache is None:
             raise ValueError("shard_cache must be a folder if shard_cache_size is set")
 

@@ -28,10 +28,15 @@ STEPS = {
 }
 
 
+def sources_states(dataset):
+    return inlet_states(json.loads(dataset.state_dict()["examples_iterable"]))
+
+
 def rest_from(source_state, dataset):
     """The rows of a stream without steps, from the state of its source alone."""
     state = dataset.state_dict()
-    state["examples_iterable"]["tables"] = json.loads(json.dumps(source_state))
+    chain = json.loads(state["examples_iterable"]) | {"tables": source_state}
+    state["examples_iterable"] = json.dumps(chain)
     resumed = dataset.with_format(None)
     resumed.load_state_dict(state)
     return numbers(resumed)
@@ -52,9 +57,9 @@ def last_number(item):
 @pytest.mark.parametrize("step", STEPS.values(), ids=STEPS)
 def test_a_sources_state_follows_the_rows(tmp_path, step, batch_size, shuffle):
     plain = stream(write_shards(tmp_path, [12, 12]), shuffle=shuffle)
-    order, dataset = numbers(plain), step(plain.with_format(None) if batch_size else plain.skip(0))
+    order, dataset = numbers(plain), step(plain.with_format(None))
     for item in islice(dataset.iter(batch_size) if batch_size else dataset, 1, 4, 2):
-        (state,) = inlet_states(dataset.state_dict())
+        (state,) = sources_states(dataset)
         assert rest_from(state, plain) == order[order.index(last_number(item)) + 1 :]
 
 
@@ -68,7 +73,7 @@ def test_each_source_of_a_join_has_its_state(tmp_path, join, step):
     for row in islice(joined, 23):
         seen.append(row["cls"])
         if len(seen) % 7 == 1:
-            states = inlet_states(joined.state_dict())
+            states = sources_states(joined)
             for plain, order, state in zip(plains, orders, states, strict=True):
                 done = max((order.index(n) + 1 for n in seen if n in order), default=0)
                 assert rest_from(state, plain) == order[done:]

@@ -4,6 +4,8 @@ import gzip
 import json
 from itertools import islice
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 from tests.support import ours, tar_bytes
 from webdataset_builder._cli.main import main as command
@@ -55,6 +57,13 @@ def stream(paths, **options):
 
 def numbers(rows):
     return [int(row["cls"]) for row in rows]
+
+
+def as_worker(dataset, number, count):
+    """The numbers that a DataLoader worker reads, without the cost of its process."""
+    worker = SimpleNamespace(id=number, num_workers=count) if count else None
+    with mock.patch("torch.utils.data.get_worker_info", lambda: worker):
+        return numbers(dataset)
 
 
 def saved(stateful):

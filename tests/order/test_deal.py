@@ -13,6 +13,7 @@ from tests.order.shards import spoiling, write_counts, write_indexes, write_shar
 from tests.servers import serve
 from webdataset_builder._columns.types import INT, STRING
 from webdataset_builder._options import Options
+from webdataset_builder._order.epoch import ROUND, Cut
 from webdataset_builder._plan.draft import Draft
 from webdataset_builder._storage.access import Access
 from webdataset_builder._stream.resume import SavedWorker
@@ -37,8 +38,10 @@ def workers_of(paths, ranks, workers, states=(), epoch=0, **options):
             order = np.random.default_rng(epoch).permutation(len(stream.listed))
             stream = replace(stream, listed=[stream.listed[number] for number in order])
         stream, count = replace(stream, epoch=epoch), stream.share_count
-        shares = range(min(workers, count))
-        yield [stream.share(n, workers, range(n, count, workers)) for n in shares] or [stream]
+        shares, unit = range(min(workers, count)), ROUND if stream.total and epoch else 1
+        yield [stream.cut(Cut(n, workers, unit), range(n, count, workers)) for n in shares] or [
+            stream
+        ]
 
 
 def read(stream, limit=None, state=None):

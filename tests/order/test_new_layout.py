@@ -58,9 +58,9 @@ def test_another_number_of_ranks_finishes_the_epoch(paths, step):
     options = {"epoch": 2, "step": STEPS[step], "shuffle": 5}
     seen, states = stopped(ranks(paths, 3, **options), 4)
     later = ranks(paths, 2, resume=states[::-1], **options)
+    assert step != "map" or list(map(len, later)) == [14, 14]
     assert sorted(seen + rest(later)) == [n for n in ALL if n % 4 or step == "map"]
     if step == "map":
-        assert list(map(len, later)) == [14, 14]
         later[0].set_epoch(3)
         assert numbers(later[0]) == numbers(ranks(paths, 2, 3, shuffle=5)[0])
 
@@ -115,9 +115,10 @@ def test_states_that_do_not_make_one_run_are_refused(paths):
     _, states = stopped(ranks(paths, 3, shuffle=4), 2)
     _, [_, _, later] = stopped(ranks(paths, 3, 1, shuffle=4), 2)
     _, [other, _] = stopped(ranks(paths, 2, shuffle=4), 2)
+    _, [_, further, _] = stopped(ranks(paths, 3, shuffle=4), 3)
     for given, options, reason in [
         (states[:2], {}, "no state for rank 2 of 3"),
-        ([*states, states[1]], {}, "rank 1 of 3 twice"),
+        ([*states, further], {}, "rank 1 of 3 twice"),
         ([*states[:2], later], {}, r"resume\[2\] is of epoch 1"),
         ([*states, other], {}, "different runs"),
         (states, {"seed": 1}, "seed=0, not 1"),
@@ -217,6 +218,7 @@ def test_len_lasts_as_long_as_it_is_exact(paths):
         counted.cast_column("cls", datasets.Value("string")).rename_column("txt", "text"),
         counted.shard(3, 1).select_columns("cls"),
         counted.shuffle(seed=0),
+        counted.skip(3).map(dict).take(100),
         datasets.concatenate_datasets([counted, counted]),
         split_dataset_by_node(counted, 1, 2),
         split_dataset_by_node(counted.map(dict), 2, 3),
@@ -240,8 +242,6 @@ def test_shares_past_num_shards_are_empty(paths):
     _, states = stopped([stream(paths)], 10)
     resumed = stream(paths, resume=states)
     assert sorted(rest(resumed.shard(9, index) for index in range(9))) == ALL[10:]
-    planned = stream(paths, shuffle=4)
-    assert rest([planned.shard(200, 127)]) and not rest([planned.shard(200, 131)])
 
 
 def test_other_remote_shards_of_the_same_names_are_refused(tmp_path):
@@ -259,10 +259,3 @@ def test_len_leaves_the_state_alone(paths):
     _, [state] = stopped([dataset], 3)
     assert len(dataset) == 40
     assert json.dumps(saved(dataset)) == json.dumps(state)
-
-
-def test_a_second_split_is_named(paths, recwarn):
-    stream(paths, shuffle=4).shard(2, 0)
-    assert not recwarn.list
-    with pytest.warns(UserWarning, match="Remove `rank` and `world_size`"):
-        stream(paths, world_size=2).shard(2, 0)

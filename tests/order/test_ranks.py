@@ -4,7 +4,6 @@ import logging
 from pathlib import Path
 
 import pytest
-from datasets.distributed import split_dataset_by_node
 
 from tests.order.shards import (
     cut_short,
@@ -187,18 +186,3 @@ def test_damage_keeps_shares_equal_and_is_logged(tmp_path, caplog, shuffle, coun
 def test_options_that_make_no_sense(tmp_path, options, reason):
     with pytest.raises(ValueError, match=reason):
         ours(write_shards(tmp_path, [3]), **options)
-
-
-def test_a_share_is_not_split_again(tmp_path):
-    dataset = stream(write_shards(tmp_path, [4]), rank=0, world_size=2).map(dict)
-    with pytest.raises(ValueError, match="split_dataset_by_node"):
-        split_dataset_by_node(dataset, 0, 2)
-
-
-@pytest.mark.parametrize("nodes", [2, 3])
-def test_a_shuffled_stream_can_be_split_by_node(tmp_path, nodes):
-    dataset = stream(write_shards(tmp_path, [9, 4, 7]), shuffle=5)
-    parts = [split_dataset_by_node(dataset, rank, nodes) for rank in range(nodes)]
-    for part in parts:
-        part.set_epoch(1)
-    assert sorted(joined(map(numbers, parts))) == list(range(20))

@@ -63,6 +63,8 @@ STEPS = {
     "select": (lambda ds: ds.select_columns(["__key__"]), iter),
     "reshard": (lambda ds: ds.reshard(), iter),
     "shard": (lambda ds: ds.shard(2, 0), iter),
+    "buffer": (lambda ds: ds.shuffle(1, buffer_size=4), iter),
+    "map-buffer": (lambda ds: ds.map(dict).shuffle(1, buffer_size=3), in_batches),
     "by-node": (lambda ds: split_dataset_by_node(ds, 1, 3), iter),
     "interleave": (lambda ds: datasets.interleave_datasets([ds.take(5), ds.skip(5)]), iter),
     "concatenate": (lambda ds: datasets.concatenate_datasets([ds.take(3), ds.skip(8)]), iter),

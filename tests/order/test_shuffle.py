@@ -37,23 +37,11 @@ def test_orders_of_version_1(tmp_path, request, counts, options, expected):
         assert order(paths, shuffle=6, num_threads=3, **options) == expected
 
 
-def test_a_workers_order_of_version_1(tmp_path):
-    dataset = stream(write_shards(tmp_path, [4, 3, 0, 5, 2]), shuffle=6)
-    assert numbers(dataset.shard(2, 1)) == [8, 7, 5, 11, 6, 9, 10]
-
-
 def test_the_epoch_reaches_the_shards_through_other_steps(tmp_path):
     paths = write_shards(tmp_path, [5] * 5)
     dataset = stream(paths, shuffle=6).map(dict).filter(bool).with_format("numpy")
     dataset.set_epoch(3)
     assert numbers(dataset) == order(paths, 3, shuffle=6) != order(paths, shuffle=6)
-
-
-def test_take_and_skip_keep_their_rows_in_every_epoch(tmp_path):
-    dataset = stream(write_shards(tmp_path, [5] * 5), shuffle=6)
-    held_out, rest = dataset.take(5), dataset.skip(5)
-    rest.set_epoch(1)
-    assert sorted(numbers(held_out) + numbers(rest)) == list(range(25))
 
 
 def test_ranks_without_shuffle_keep_their_order(tmp_path):

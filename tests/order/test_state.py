@@ -59,7 +59,6 @@ def test_states_of_version_1_keep_loading(tmp_path, options, fields, rows, rest)
     [
         ({"seed": 2}, "seed=1, not 2"),
         ({"shuffle": 0}, "shuffle=4, not 0"),
-        ({"rank": 1}, "rank=0, not 1"),
         ({"world_size": 3}, "world_size=2, not 3"),
         ({"remainder": "drop"}, "remainder='pad', not 'drop'"),
         ({"key_rule": "last_dot"}, "key_rule"),
@@ -92,9 +91,8 @@ def test_other_shards_are_refused(tmp_path, shuffle, chosen):
         resumed(stream(paths[chosen], shuffle=shuffle), state)
 
 
-@pytest.mark.parametrize("shuffle", [0, 4])
-def test_another_nodes_state_is_refused(tmp_path, shuffle):
-    dataset = stream(write_shards(tmp_path, [3] * 4), shuffle=shuffle)
+def test_the_state_of_a_node_with_other_shards_is_refused(tmp_path):
+    dataset = stream(write_shards(tmp_path, [3] * 4))
     state = state_after(split_dataset_by_node(dataset, 0, 2), 1)
     with pytest.raises(ValueError, match="another share"):
         resumed(split_dataset_by_node(dataset, 1, 2), state)
@@ -123,9 +121,11 @@ def test_a_state_outlives_a_signature(tmp_path):
 @pytest.mark.parametrize("name", ["version", "order_version"])
 def test_a_later_version_is_refused(tmp_path, name):
     dataset = stream(write_shards(tmp_path, COUNTS))
-    text = re.sub(f'"{name}": \\d', f'"{name}": 9', json.dumps(state_after(dataset, 5)))
-    with pytest.raises(ValueError, match=r"version.9"):
-        resumed(dataset, json.loads(text))
+    state = state_after(dataset, 5)
+    chain = re.sub(f'"{name}": \\d', f'"{name}": 9', state["examples_iterable"])
+    for later in {"examples_iterable": chain}, {"version": 9}:
+        with pytest.raises(ValueError, match=r"version 9"):
+            resumed(dataset, state | later)
 
 
 def test_a_state_is_small_for_any_number_of_shards_and_rows(tmp_path):

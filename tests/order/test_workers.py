@@ -36,7 +36,7 @@ def test_ranks_get_batches_of_equal_number_and_size(tmp_path, options):
 
 
 def test_one_shard_feeds_every_worker(tmp_path):
-    dataset = stream(write_shards(tmp_path, [12]), rank=1, world_size=2)
+    dataset = stream(write_shards(tmp_path, [12]), batch_size=1, rank=1, world_size=2)
     assert numbers(DataLoader(dataset, None, num_workers=3)) == [6, 8, 10, 7, 9, 11]
 
 

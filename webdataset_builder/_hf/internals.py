@@ -67,13 +67,17 @@ _FOR_TABLES = (
     "iterable_dataset:IterableDataset._prepare_ex_iterable_for_iteration",
     "iterable_dataset:IterableDataset._head",
     "iterable_dataset:shift_ex_examples_rngs",
+    "iterable_dataset:DataSourcesShufflingDisallowed",
+    "iterable_dataset:_maybe_share_with_torch_persistent_workers",
     "iterable_dataset:FormattedExamplesIterable._iter_arrow",
     "iterable_dataset:CyclingMultiSourcesExamplesIterable._get_indices_iterator",
     "formatting.np_formatter:NumpyFormatter._tensorize",
     "formatting.np_formatter:NumpyFormatter._recursive_tensorize",
     "formatting.np_formatter:NumpyFormatter._consolidate",
 )
-_STREAM_ATTRIBUTES = "_ex_iterable _formatting _distributed _token_per_repo_id _starting_state_dict"
+_STREAM_ATTRIBUTES = (
+    "_ex_iterable _formatting _distributed _token_per_repo_id _starting_state_dict _epoch"
+)
 # We do the work of these nodes ourselves. Another parameter would mean that the work has changed.
 _NODE_PARAMETERS = {
     "BufferShuffledExamplesIterable": "ex_iterable buffer_size generator",

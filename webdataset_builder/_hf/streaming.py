@@ -1,7 +1,7 @@
 """Our `IterableDataset`: any stream that reads our shards, whatever was done to it since."""
 
-import copy
 import inspect
+import json
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -9,19 +9,23 @@ from functools import partial, wraps
 from typing import Any
 
 import datasets
+import fsspec.asyn
 import numpy as np
 
 from . import cached, internals
-from .chain import shares
-from .chain.inlet import adopted, inlets_of, late_names
+from .chain import buffer, shares
+from .chain.inlet import adopted, inlets_of, late_names, nodes_of, salted, with_inlets
+from .chain.parts import CONCATENATION, resolved
 from .chain.run import Run
 from .chain.shares import row_count
-from .chain.states import Progress, State
-from .chain.steps import Cast, ColumnFilter, Fold, Rename, WithoutLate, aligned, with_casts
+from .chain.states import Beginning, State, as_text, deferred, inlet_states
+from .chain.steps import Cast, ColumnFilter, Fold, Rename, WithoutLate, aligned, kind_of, with_casts
+from .features.base import recast
 from .features.schemas import adopt, as_export, has_keywords, origin_of
 from .internals import Stock, Wrappers
 from .rows.late import collatable
 from .rows.values import holds_media
+from .start import Start, this_worker
 
 
 def _storing(name: str) -> Callable[..., Any]:
@@ -36,111 +40,175 @@ def _storing(name: str) -> Callable[..., Any]:
 class IterableDataset(datasets.IterableDataset):
     """Each override leaves to its parent the arguments that it does not know."""
 
-    _state_dict: Any
+    _start: Start
+    _reached: tuple[int, Any] | None = None
+    """The epoch and the live state of the pass that handed out the last row."""
 
     @property
     def _ex_iterable(self) -> Any:
-        install()  # Whatever derives a stream asks for this, also after `unregister()`.
-        return self._chain
+        """Whatever derives a stream asks for this, also after `unregister()`."""
+        install()
+        return self._chain_at(self._start.upcoming())
 
     @_ex_iterable.setter
     def _ex_iterable(self, chain: Any) -> None:
         self._chain = chain
 
+    def _chain_at(self, beginning: Beginning) -> Any:
+        nodes = self._distributed.world_size if self._distributed else 1
+        return with_inlets(self._chain, lambda inlet: inlet.at(beginning._replace(nodes=nodes)))
+
+    # Epochs and states
+
+    @property
+    def epoch(self) -> int:
+        return self._start.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        shares.refuse_split_by_accelerate(self, self._chain, self._is_split_by_node)
+        if epoch != self.epoch:
+            self._reached = None
+        self._start.set_epoch(epoch)
+
+    def state_dict(self) -> State:
+        if self._start.is_read_by_workers:
+            raise ValueError(
+                "DataLoader workers read this stream, and only they know how far they have come. "
+                "Use torchdata's StatefulDataLoader, and save the loader's `state_dict()`."
+            )
+        beginning = self._start.upcoming()
+        if self._reached:
+            return Beginning(self._reached[0], as_text(self._reached[1])).as_state()
+        if beginning.chain == Beginning().chain:
+            run = self._run(beginning, this_worker()) or self._run(beginning, None)
+            beginning = beginning._replace(chain=as_text(run._state_dict))
+        return beginning.as_state()
+
+    def load_state_dict(self, state_dict: State, *more: Any, **keywords: Any) -> None:
+        self._start.load(Beginning.of_state(state_dict))
+        self._reached = None
+        super().load_state_dict(state_dict, *more, **keywords)
+
     # Reading
 
-    def _prepare_ex_iterable_for_iteration(self, *arguments: Any, **keywords: Any) -> Run:
-        run = self._run(*arguments, **keywords)
-        self._state_dict = self._starting_state()
-        progress = run.load_state_dict(self._state_dict["examples_iterable"])
-        self._state_dict["examples_iterable"] = progress
-        return run
-
-    def _run(self, *arguments: Any, **keywords: Any) -> Run:
-        """The chain for this epoch and node."""
-        # The parent must not load the state, which is laid out for a `Run`, nor replace it.
-        saved, live = self._starting_state_dict, vars(self).get("_state_dict")
-        self._starting_state_dict: dict[str, Any] | None = None
-        try:
-            run = Run(super()._prepare_ex_iterable_for_iteration(*arguments, **keywords))
-        finally:
-            self._starting_state_dict = saved
-            self._state_dict = live
-        if self.epoch:  # Then the parent has copied the inlets.
-            for inlet in inlets_of(run):
-                inlet.epoch = self.epoch
-        return run
-
-    def _starting_state(self) -> dict[str, Any]:
-        saved = self._starting_state_dict
-        if saved and saved["epoch"] == self.epoch:
-            return copy.deepcopy(saved)
-        return {"examples_iterable": None, "epoch": self.epoch}
-
     def __iter__(self) -> Iterator[Any]:
-        """Resets the state at once, since a worker may be asked for it before its first row."""
-        self._state_dict = state = self._starting_state()
-        state["examples_iterable"] = state["examples_iterable"] or Progress(self._start_of_worker)
-        return collatable(super().__iter__(), late_names(self._chain))
+        """A loader's pass begins at once. Any other waits for its first row, and so sees a
+        `set_epoch` or a `load_state_dict` that comes before that."""
+        self._reached = None
+        self._start.note_reader()
+        is_for_loader = this_worker() or self._start.is_claimed
+        rows = self._rows(self._begin(this_worker()) if is_for_loader else None)
+        return collatable(rows, late_names(self._chain))
 
-    def _start_of_worker(self) -> State:
-        """`datasets` cuts a worker's share only at its first row, but a state must name it."""
-        run, torch_data = self._run(), sys.modules.get("torch.utils.data")
-        worker = torch_data and torch_data.get_worker_info()
-        if worker and worker.id < run.num_shards:
-            run = run.shard_data_sources(worker.num_workers, worker.id, contiguous=False)
-            run = internals.find("iterable_dataset:shift_ex_examples_rngs")(run, worker.id)
-        return run._init_state_dict().read()
-
-    def set_epoch(self, *arguments: Any, **keywords: Any) -> None:
-        shares.warn_of_accelerate(self)
-        super().set_epoch(*arguments, **keywords)
-        progress = self._state_dict["examples_iterable"]
-        if isinstance(progress, Progress) and not progress.has_begun:
-            self._prepare_ex_iterable_for_iteration()  # Its state is of the new epoch already.
-
-    def shard(self, *arguments: Any, **keywords: Any) -> Any:
-        shares.warn_of_shard(self._ex_iterable)
-        return super().shard(*arguments, **keywords)
-
-    def load_state_dict(self, state_dict: dict[str, Any], *more: Any, **keywords: Any) -> None:
-        """Keeps the state at once, since a worker may be asked for it before its first row."""
-        super().load_state_dict(state_dict, *more, **keywords)
-        self._state_dict = copy.deepcopy(state_dict)
+    def _rows(self, begun: tuple[Run, bool] | None) -> Iterator[Any]:
+        run, is_idle = begun or self._begin(None)
+        reached = self._reached
+        if is_idle:
+            return
+        if this_worker():
+            fsspec.asyn.reset_lock()  # A thread that the fork left behind may hold it.
+        if self._formatting and run.iter_arrow:
+            formatter = internals.get_formatter(
+                self._formatting.format_type, features=self.features
+            )
+            rows = (formatter.format_row(table) for _, table in run.iter_arrow())
+        else:
+            rows = (row for _, row in run)
+        for row in rows:
+            self._reached = reached
+            yield row
 
     def iter(
         self, batch_size: int, drop_last_batch: bool = False, *more: Any, **keywords: Any
     ) -> Iterator[Any]:
-        run = self._prepare_ex_iterable_for_iteration(batch_size, drop_last_batch)
+        run, _ = self._begin(None, batch_size, drop_last_batch)
+        epoch, progress = self.epoch, run._state_dict
+        host = self._as_stocks(_prepare_ex_iterable_for_iteration=lambda *_, **__: run)
         fast = None if more or keywords else run.tensor_batches(batch_size, drop_last_batch)
-        batches = fast or super().iter(batch_size, drop_last_batch, *more, **keywords)
-        handed_out = self.state_dict()
-        with closing(batches):
-            try:
-                for batch in batches:
-                    handed_out = self.state_dict()
-                    yield batch
-            except (Exception, KeyboardInterrupt):
-                self._state_dict = handed_out  # The rows of the unfinished batch are still to come.
-                raise
+        with closing(fast or host.iter(batch_size, drop_last_batch, *more, **keywords)) as batches:
+            # The state stays at whole batches, also if an error ends one half way.
+            self._reached = epoch, deferred(progress)
+            for batch in batches:
+                self._reached = epoch, deferred(progress)
+                yield batch
+
+    def _begin(self, worker: shares.Worker | None, *batching: Any) -> tuple[Run, bool]:
+        """The run of a pass that begins now, and whether it is that of an idle worker."""
+        beginning = self._start.use()
+        own = self._run(beginning, worker, *batching)
+        run = own or self._run(beginning, None)
+        self._reached = beginning.epoch, run._state_dict
+        return run, not own
+
+    def _run(self, beginning: Beginning, worker: shares.Worker | None, *batching: Any) -> Any:
+        """None for a worker that has no shard."""
+
+        def finish(chain: Any, nodes: Any, epoch: int) -> Any:
+            host = self._as_stocks(_ex_iterable=chain, _distributed=nodes, _epoch=epoch)
+            return host._prepare_ex_iterable_for_iteration(*batching)
+
+        state = json.loads(beginning.chain)
+        is_old = any(each and each["order_version"] == 1 for each in inlet_states(state))
+        build = shares.in_first_order if is_old else shares.for_pass
+        chain = build(self._chain_at(beginning), beginning.epoch, self._distributed, worker, finish)
+        if run := chain and Run(chain):
+            run.load_state_dict(state)
+        return run
+
+    def _as_stocks(self, **attributes: Any) -> Any:
+        return recast(self, datasets.IterableDataset, _starting_state_dict=None, **attributes)
 
     def _head(self, *arguments: Any, **keywords: Any) -> Any:
         """After a `map`, Arrow guesses features from these rows, and its arrays have one axis."""
-        return _with_flat_arrays(super()._head(*arguments, **keywords))
+        fresh = recast(self, type(self), _start=Start(self._start.afresh()))
+        return _with_flat_arrays(super(IterableDataset, fresh)._head(*arguments, **keywords))
+
+    # Shares and order
+
+    @property
+    def n_shards(self) -> int:
+        """Accelerate has every process read everything if there are more of them than this."""
+        return sys.maxsize if shares.is_counted(self._chain) else int(self.num_shards)
+
+    @property
+    def _is_split_by_node(self) -> bool:
+        return bool(self._distributed and self._distributed.world_size > 1)
+
+    def shard(self, num_shards: int, index: int, *more: Any, **keywords: Any) -> Any:
+        chain, is_counted = self._ex_iterable, shares.is_counted(self._chain)
+        if num_shards > 1 and not shares.is_stored(chain):
+            shares.refuse_second_split(
+                chain,
+                "`shard`, which Accelerate and Trainer call,",
+                is_counted and self._is_split_by_node,
+            )
+        if is_counted:
+            return self._after(shares.for_rank(chain, index, num_shards), self.info.features)
+        host = self._as_stocks(_ex_iterable=resolved(chain, everywhere=False))
+        return host.shard(num_shards, index, *more, **keywords)
+
+    def shuffle(self, *arguments: Any, **keywords: Any) -> Any:
+        chain = self._ex_iterable
+        if any(kind_of(node) == CONCATENATION for node in nodes_of(chain)):
+            chain = resolved(chain, everywhere=False)  # It is about to be cut into its shards.
+        shuffled = self._as_stocks(_ex_iterable=chain).shuffle(*arguments, **keywords)
+        top = shuffled._chain
+        shuffled._chain = salted(top, buffer.seed_of(top)) if kind_of(top) == buffer.KIND else top
+        return shuffled
 
     # Late values
 
     def with_format(self, *arguments: Any, **keywords: Any) -> Any:
         """From plain rows, `datasets` would make tables and tensors of whatever keys they have."""
         stream = super().with_format(*arguments, **keywords)
-        chain, features = stream._ex_iterable, stream.features
+        chain, features = stream._chain, stream.features
         if isinstance(chain, WithoutLate):
             if chain.is_stored:
                 return stream
             chain = chain.ex_iterable
         if features and stream._formatting.format_type and not chain.iter_arrow:
             chain = WithoutLate(chain, features, is_stored=False)
-        return stream if chain is stream._ex_iterable else stream._after(chain, features)
+        return stream if chain is stream._chain else stream._after(chain, features)
 
     def _to_store(self) -> Any:
         stream = self.with_format(None)._resolve_features()
@@ -231,7 +299,6 @@ class IterableDataset(datasets.IterableDataset):
         dataset = self.cast(features)  # `cast` hands on all settings that `datasets` has.
         dataset._ex_iterable = step
         dataset.__class__ = _class_for(step)
-        dataset._prepare_ex_iterable_for_iteration()
         return dataset
 
 
@@ -239,9 +306,17 @@ class CountedIterableDataset(IterableDataset):
     """Trainers tell by `len` whether a stream is `Sized`, so only this class may have it."""
 
     def __len__(self) -> int:
-        count = row_count(self._run())
+        chain = self._ex_iterable
+        if nodes := self._distributed:
+            chain = shares.for_rank(chain, nodes.rank, nodes.world_size)
+        count = row_count(chain)
         assert count is not None
         return count
+
+    @property
+    def total_dataset_length(self) -> int:
+        """Accelerate asks a share for this, to cut the padding off what it gathers."""
+        return shares.rows_of_all_ranks(self._ex_iterable, len(self))
 
     def __bool__(self) -> bool:
         """A stream is true even if it is empty. Python would otherwise ask `__len__`."""
@@ -268,20 +343,29 @@ def _choose_class(stock: Stock, self: Any, *arguments: Any, **keywords: Any) -> 
     """`datasets` spells out its own class wherever it derives a stream."""
     stock(self, *arguments, **keywords)
     inlets = list(inlets_of(getattr(self, "_ex_iterable", None)))
-    if inlets and getattr(self, "_distributed", None):
-        shares.refuse_split_by_node(self._ex_iterable)
+    if inlets and (nodes := getattr(self, "_distributed", None)) and nodes.world_size > 1:
+        is_again = inlets[0].beginning.nodes not in (1, nodes.world_size)
+        is_again &= shares.is_counted(self._ex_iterable)
+        shares.refuse_second_split(self._ex_iterable, "`split_dataset_by_node`", is_again)
     if not inlets:
         if cached.looks_exported(self.info.features) and not origin_of(self.info.features):
             self.info.features = as_export(self.info.features)
     elif type(self) is datasets.IterableDataset and all(s.has_tables for s in inlets):
         chain = vars(self).pop("_ex_iterable")
         self.__class__ = _class_for(chain)
+        # `Start` takes the place of stock's epoch, whose shared memory holds a file open.
+        self._epoch, self._state_dict = 0, None
+        self._start = Start(_latest([inlet.beginning for inlet in inlets]))
         if hasattr(chain, "ex_iterables") and self.info.features:
             # Each feature is that of the first dataset, whose on_error the others may not share.
             self.info.features = adopted(self.info.features, chain)
             chain = aligned(chain, self.info.features, self._token_per_repo_id)
         self._ex_iterable = with_casts(chain, self.info.features, self._token_per_repo_id)
-        self._prepare_ex_iterable_for_iteration()
+
+
+def _latest(beginnings: list[Beginning]) -> Beginning:
+    """A mixture is in the latest epoch of its datasets, and a state that one has loaded counts."""
+    return max(beginnings, key=lambda b: (b.epoch, b.chain != Beginning().chain, b.resumes))
 
 
 WRAPPERS = Wrappers({"iterable_dataset:IterableDataset.__init__": _choose_class})

@@ -20,8 +20,7 @@ from .._writer.rows import Rows, encode_rows
 from .._writer.values import ReadFile
 from . import streaming
 from .card import card_features, card_text
-from .chain.inlet import ShardsIterable, nodes_below
-from .chain.steps import kind_of
+from .chain.parts import is_endless
 from .features.base import Tokens, leaves, map_leaves, recast, source_of
 from .features.media import Audio, Video, channels_of, file_at, original_of
 from .features.schemas import adopt, declared_schema, has_keywords
@@ -127,20 +126,9 @@ def _by_split(data: Any) -> dict[str, Any]:
                 "data must be a Dataset, an IterableDataset, an iterable of dicts, or a dict of "
                 f"these by split, but it is or holds a {type(rows).__name__}"
             )
-        if isinstance(rows, datasets.IterableDataset) and _is_endless(rows._ex_iterable):
+        if isinstance(rows, datasets.IterableDataset) and is_endless(rows._ex_iterable):
             raise ValueError("The stream is endless, and would fill the disk. Write `.take(n)`.")
     return {str(name): rows for name, rows in data.items()}
-
-
-def _is_endless(node: Any) -> bool:
-    if isinstance(node, ShardsIterable):
-        return node.stream.reader.plan.order.repeat
-    if kind_of(node) == "TakeExamplesIterable":
-        return False
-    below = list(map(_is_endless, nodes_below(node)))
-    if getattr(node, "stopping_strategy", None) == "first_exhausted":
-        return all(below)
-    return any(below) or (kind_of(node) == "RepeatExamplesIterable" and node.num_times is None)
 
 
 # Rows

@@ -15,16 +15,19 @@ import numpy as np
 from .._options import Remainder
 from .._tar.buffers import Ints
 from .random import permutation
-from .stretches import NOTHING, Stretches, stretch
+from .stretches import NOTHING, Stretches, joined, stretch
 
-ORDER_VERSION = 1
+ORDER_VERSION = 2
 
 # Too few shards to mix are each cut into several spans. More are left whole, because without an
 # index a reader has to pass over all that lies before a span.
 FEWEST_WHOLE_SHARDS = 4
 SPANS_PER_SHARD = 16
-# A rank's stretch can be cut at any sample. This many shares exceed any usual number of workers.
+# What `datasets` takes for the number of shards, when it cuts a stream to mix or to store it.
 MOST_SHARES = 128
+# A worker is not told the batch size, so it gets a multiple of one of these. Each divides the next.
+ROUND_NUMBERS = (*(1 << power for power in range(9)), 3 * 256, 15 * 256, 15 * 512, 15 * 1024)
+ROUND = 0
 
 
 class Span(NamedTuple):
@@ -46,6 +49,7 @@ class Order:
     def __init__(self, counts: Ints, seed: int | None = None, epoch: int = 0) -> None:
         """With `seed=None` the shards keep their order in every epoch."""
         shard, start, stop = np.arange(len(counts)), np.zeros_like(counts), counts
+        order: Ints = shard
         if seed is not None:
             if len(counts) < FEWEST_WHOLE_SHARDS:
                 cuts = np.outer(counts, np.arange(SPANS_PER_SHARD + 1)) // SPANS_PER_SHARD
@@ -57,16 +61,12 @@ class Order:
         self.total = int(counts.sum())
         self._shard, self._start = shard[twice], start[twice]
         self._edges = np.append(0, (stop - start)[twice].cumsum())
+        self._by_shard = order[start < stop].argsort()
 
     def spans(self, stretches: Stretches, widest_hole: int = 0) -> list[Span]:
         """Stretches of one shard that lie at most `widest_hole` apart are read as one span."""
-        edges = self._edges
-        rows = edges.searchsorted(stretches[:, 0], "right") - 1
-        counts = edges.searchsorted(stretches[:, 1]) - rows
-        rows = (rows - counts.cumsum() + counts).repeat(counts) + np.arange(counts.sum())
-        first = np.maximum(stretches[:, 0].repeat(counts), edges[rows])
-        last = np.minimum(stretches[:, 1].repeat(counts), edges[rows + 1])
-        shift = self._start[rows] - edges[rows]
+        rows, first, last = self._split(stretches)
+        shift = self._start[rows] - self._edges[rows]
         shard, start, stop, place = (
             array.tolist() for array in (self._shard[rows], first + shift, last + shift, first)
         )
@@ -81,51 +81,98 @@ class Order:
             for a, b in pairwise(bounds)
         ]
 
+    def moved(self, stretches: Stretches, other: "Order") -> Stretches:
+        """The places that these samples have in the order of another epoch."""
+        rows, first, last = self._split(stretches)
+        shift = other._edges[other._by_shard[self._by_shard.argsort()[rows]]] - self._edges[rows]
+        return joined(np.stack([first + shift, last + shift], axis=1))
+
+    def _split(self, stretches: Stretches) -> tuple[Ints, Ints, Ints]:
+        """Cuts where the order's own spans end. Gives each piece's span, and its bounds."""
+        edges = self._edges
+        rows = edges.searchsorted(stretches[:, 0], "right") - 1
+        counts = edges.searchsorted(stretches[:, 1]) - rows
+        rows = (rows - counts.cumsum() + counts).repeat(counts) + np.arange(counts.sum())
+        first = np.maximum(stretches[:, 0].repeat(counts), edges[rows])
+        return rows, first, np.minimum(stretches[:, 1].repeat(counts), edges[rows + 1])
+
+
+class Cut(NamedTuple):
+    """Keeps one of several shares. A `number` past the last share keeps nothing."""
+
+    number: int
+    shares: int
+    unit: int = 1
+    """Every share but the last holds a multiple of this. `ROUND` takes a round number."""
+
+    def bounds(self, size: int) -> tuple[int, int]:
+        """The last share is the largest, so that a DataLoader hands out its short batch last."""
+        unit = self.unit or self._round_unit(size)
+        first, last = (
+            size // unit * number // self.shares * unit if number < self.shares else size
+            for number in (self.number, self.number + 1)
+        )
+        return first, last
+
+    def _round_unit(self, size: int) -> int:
+        """The largest that leaves no share empty, nor any much larger than the mean."""
+        mean = size // self.shares
+        for unit in reversed(ROUND_NUMBERS):
+            start, _ = Cut(self.shares - 1, self.shares, unit).bounds(size)
+            if unit <= mean and size - start <= mean + mean // 8 + 16:
+                return unit
+        return 1
+
 
 class Division(NamedTuple):
-    """Whose share is meant: that of a rank, or a cut of that for a node or a worker."""
+    """Whose share is meant: that of a rank, or a cut of that, as for a worker."""
 
     rank: int = 0
     world_size: int = 1
     remainder: Remainder = "pad"
-    cuts: tuple[tuple[int, int], ...] = ()
-    """Pairs of `index` and `shares`. Each cut keeps one share of what the cuts before it left.
-
-    An index past the last share keeps nothing, as when there are more workers than shards.
-    """
+    cuts: tuple[Cut, ...] = ()
+    """Each keeps one share of what the cuts before it left."""
+    version: int = ORDER_VERSION
+    """Version 1 has only cuts of unit 1, and mixes the padding with the other samples."""
 
     @property
-    def path(self) -> tuple[tuple[int, int], ...]:
-        return ((self.rank, self.world_size), *self.cuts)
+    def path(self) -> tuple[Cut, ...]:
+        return (Cut(self.rank, self.world_size), *self.cuts)
 
     @property
     def share_count(self) -> int:
-        """Into how many shares it can be cut further."""
+        """Into how many shares `datasets` may cut it further."""
         count = MOST_SHARES
-        for index, shares in self.cuts:
-            count = len(range(index, count, shares))
+        for number, shares, _ in self.cuts:
+            count = len(range(number, count, shares)) or int(number < shares)
         return count
+
+    def cut(self, cut: Cut) -> "Division":
+        return self._replace(cuts=(*self.cuts, cut))
 
     def bounds(self, total: int) -> tuple[int, int]:
         """Its first place, and the place after its last. The size depends on `total` alone."""
-        rank, world_size = self.rank, self.world_size
         if self.remainder == "keep":
-            first, last = total * rank // world_size, total * (rank + 1) // world_size
+            first, last = Cut(self.rank, self.world_size).bounds(total)
         else:
-            size = -(-total // world_size) if self.remainder == "pad" else total // world_size
-            first = size * rank
+            size = -(-total // self.world_size)
+            size = size if self.remainder == "pad" else total // self.world_size
+            first = size * self.rank
             if first > total > 0:  # With more ranks than samples, padding goes round many times.
                 first = total + first % total
             last = first + size
-        for index, shares in self.cuts:
-            start, stop = min(index, shares), min(index + 1, shares)
-            size = last - first
-            first, last = first + size * start // shares, first + size * stop // shares
+        for cut in self.cuts:
+            start, stop = cut.bounds(last - first)
+            first, last = first + start, first + stop
         return first, last
+
+    def size(self, total: int) -> int:
+        first, last = self.bounds(total)
+        return last - first
 
     def dropped(self, total: int) -> Stretches:
         """The samples that no rank reads. The very last share lists them, for `resume` to deal."""
-        is_last = all(index == shares - 1 for index, shares in self.path)
+        is_last = all(cut.number == cut.shares - 1 for cut in self.path)
         if self.remainder != "drop" or not is_last:
             return NOTHING
         return stretch(total - total % self.world_size, total)

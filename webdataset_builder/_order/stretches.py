@@ -56,6 +56,11 @@ def joined(*sets: Stretches) -> Stretches:
     return np.stack([stretches[opens, 0], stretches[np.roll(opens, -1), 1]], axis=1)
 
 
+def without(stretches: Stretches, inner: Stretches) -> Stretches:
+    """Both sets must be as `joined` gives them, and `inner` must lie within the first."""
+    return np.setxor1d(stretches.ravel(), inner.ravel()).reshape(-1, 2)
+
+
 def portion(stretches: Stretches, first: int, last: int, shortest: int) -> Stretches:
     """As many samples as `cut` gives, drawn in proportion from short and from long stretches.
 

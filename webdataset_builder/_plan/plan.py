@@ -22,11 +22,13 @@ class Ordering(NamedTuple):
     world_size: int = 1
     remainder: Remainder = "pad"
     repeat: bool = False
+    batch_size: int | None = None
+    bucket_by: str | None = None
 
     @property
     def is_planned(self) -> bool:
         """Whether the order follows from the shards' sample counts."""
-        return self.shuffle > 0 or self.world_size > 1
+        return self.shuffle > 0 or self.world_size > 1 or bool(self.batch_size)
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,11 +6,24 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .._index.shard import Position
+from .._order.epoch import ORDER_VERSION, Cut, Division
 from .._order.stretches import Stretches
+from .identity import Identity
 
-STATE_VERSION = 2
+STATE_VERSION = 3
+
+State = Mapping[str, Any]
+
+
+class ShortBatch(NamedTuple):
+    """Under `bucket_by`, the last batch of an epoch, which the next epoch fills up."""
+
+    lacks: int = 0
+    measure: float = 0.0
+    aspect: float = 1.0
 
 
 class Dealt(NamedTuple):
@@ -43,7 +56,11 @@ class Checkpoint(NamedTuple):
     slot: int = 0
     """The first slot of the window that has not been handed out."""
     skip: int = 0
-    """The rows that were handed out after the place named above. Only version 1 has any."""
+    """The rows that were handed out after the place named above."""
+    due: str = ""
+    """Under `bucket_by`, a bit for each sample of the window: 1 if it is yet to be handed out."""
+    short: ShortBatch = ShortBatch()
+    """That of the epoch before, and after the last window that of this one."""
 
     def as_json(self) -> dict[str, Any]:
         positions = [
@@ -51,37 +68,78 @@ class Checkpoint(NamedTuple):
             for position in self.positions
         ]
         dealt = {str(repeats): share._asdict() for repeats, share in self.dealt.items()}
-        return self._asdict() | {"positions": positions, "dealt": dealt}
+        return self._asdict() | {"positions": positions, "dealt": dealt, "short": [*self.short]}
+
+    @staticmethod
+    def of_json(fields: State) -> "Checkpoint":
+        positions = [Position(**position) for position in fields["positions"]]
+        dealt = {int(repeats): Dealt(**share) for repeats, share in fields["dealt"].items()}
+        short = ShortBatch(*fields["short"])
+        return Checkpoint(**{**fields, "positions": positions, "dealt": dealt, "short": short})
 
 
-def check_version(state: Mapping[str, Any]) -> None:
-    if state["version"] not in (1, STATE_VERSION):
-        raise ValueError(
-            f"The state has version {state['version']}, which this release of "
-            "webdataset-builder does not know. Upgrade it."
-        )
+START = Checkpoint()
 
 
-def checkpoint_in(state: Mapping[str, Any]) -> Checkpoint:
+def upgraded(state: State, identity: Identity, epoch: int) -> State:
+    """A stream's state of any version, in today's form. `epoch` is that of its dataset."""
     check_version(state)
     if state["version"] == 1:
-        return _from_version_1(state["checkpoint"], state["rows"])
-    fields = state["checkpoint"]
-    positions = [Position(**position) for position in fields["positions"]]
-    dealt = {int(repeats): Dealt(**share) for repeats, share in fields["dealt"].items()}
-    return Checkpoint(**fields | {"positions": positions, "dealt": dealt})
+        identity.check_paths(state, state["shards"])
+        rows, lap, lanes, window, steps, in_window = state["checkpoint"] or (0, 0, [], 0, 0, 0)
+        checkpoint = Checkpoint(
+            lap=lap,
+            rows=rows - in_window,
+            # The stamps are dropped, since those of remote shards came from their ETags.
+            positions=[Position(*lane)._replace(stamp=None) for lane in lanes],
+            window=window,
+            steps=steps,
+            skip=in_window + state["rows"] + state.get("rows_since", 0),
+        )
+        return {
+            **state,
+            **dict.fromkeys(("names", "sizes", "counts", "cuts")),
+            "version": STATE_VERSION,
+            "epoch": state["epoch"] if state["shuffle"] else epoch,
+            "checkpoint": checkpoint.as_json(),
+        }
+    if state["version"] == 2:
+        fields = START.as_json() | state["checkpoint"]
+        return {**state, "version": STATE_VERSION, "checkpoint": fields}
+    return state
 
 
-def _from_version_1(fields: Sequence[Any] | None, skip: int) -> Checkpoint:
-    rows, lap, lanes, window, steps, rows_of_window = fields or (0, 0, [], 0, 0, 0)
-    return Checkpoint(
-        lap=lap,
-        rows=rows - rows_of_window,
-        positions=[Position(*lane) for lane in lanes],
-        window=window,
-        steps=steps,
-        skip=skip + rows_of_window,
-    )
+def check_version(state: State) -> None:
+    if not 1 <= state["version"] <= STATE_VERSION:
+        raise _unknown(f"version {state['version']}")
+
+
+def division_in(state: State, cuts: tuple[Cut, ...]) -> Division:
+    rank, world_size, remainder = state["rank"], state["world_size"], state["remainder"]
+    if not 1 <= (version := state["order_version"]) <= ORDER_VERSION:
+        raise _unknown(f"order_version {version}")
+    return Division(rank, world_size, remainder, cuts, version)
+
+
+def _unknown(version: str) -> ValueError:
+    cause = f"The state has {version}, which this release of webdataset-builder does not know"
+    return ValueError(f"{cause}. Upgrade it.")
+
+
+def cuts_text(cuts: Sequence[Cut]) -> str:
+    return " ".join("/".join(map(str, cut)) for cut in cuts)
+
+
+def cuts_in(text: str) -> tuple[Cut, ...]:
+    return tuple(Cut(*map(int, cut.split("/"))) for cut in text.split())
+
+
+def bits_text(bits: NDArray[np.bool_]) -> str:
+    return base64.b64encode(np.packbits(bits).tobytes()).decode()
+
+
+def bits_in(text: str) -> NDArray[np.bool_]:
+    return np.unpackbits(np.frombuffer(base64.b64decode(text), np.uint8)).astype(bool)
 
 
 def packed(stretches: Stretches) -> str:

@@ -12,7 +12,7 @@ import numpy as np
 
 from .._errors import ShardError, public_url
 from .._index.shard import Shard
-from .._order.epoch import ORDER_VERSION, Span
+from .._order.epoch import Cut, Span
 from .._plan.draft import digest
 from .._reader.reader import Reader
 from .._subset.side_files import InFiles
@@ -29,9 +29,11 @@ class Identity:
     def __init__(self, reader: Reader, shards: Sequence[Shard], are_counted: bool) -> None:
         plan = reader.plan
         self._settings = {
-            "order_version": ORDER_VERSION,
             "shuffle": plan.order.shuffle,
             "seed": plan.order.seed,
+            "bucket_by": plan.order.bucket_by,
+            # Without buckets the batch size decides only the cuts, which a state holds anyway.
+            "batch_size": plan.order.bucket_by and plan.order.batch_size,
             **plan.settings,
         }
         self._join_digest = partial(_join_digest, reader, shards)
@@ -53,20 +55,25 @@ class Identity:
         return {**self._settings, "shard_count": len(self._urls), **sums}
 
     def check(self, state: Mapping[str, Any]) -> None:
-        settings = {"filters": None, "join": None} | self._settings
-        if settings["join"] not in (None, state.get("join")):
-            settings["join"] = self._join_digest(at_once=True)  # As version 0.1 made it.
-        # Settings come first, since with other ones the counts differ too.
-        require_equal(state, settings)
-        if state["version"] == 1:
-            if state["shards"] not in self._digests_of_version_1:
-                cause = "The state was saved with other shards, or in another folder, or one has"
-                raise ShardError(f"{cause} changed since the state was saved", START_ANEW)
-            return
+        self._check_settings(state)
         for fact in self._facts:
             saved, own = state[f"{fact}s"], self.fields[f"{fact}s"]
             if saved and own and (saved != own or state["shard_count"] != len(self._urls)):
                 raise self._difference(fact, saved.split(), state["shard_count"])
+
+    def check_paths(self, state: Mapping[str, Any], saved: str) -> None:
+        """For a state that has one digest of the shards' whole paths, with or without counts."""
+        self._check_settings(state)
+        if saved not in self._digests_of_paths:
+            cause = "The state was saved with other shards, or in another folder, or one has"
+            raise ShardError(f"{cause} changed since the state was saved", START_ANEW)
+
+    def _check_settings(self, state: Mapping[str, Any]) -> None:
+        """Settings come before shards, since with other ones the counts differ too."""
+        settings = {"filters": None, "join": None} | self._settings
+        if settings["join"] not in (None, state.get("join")):
+            settings["join"] = self._join_digest(at_once=True)  # As version 0.1 made it.
+        require_equal(state, settings)
 
     def _difference(self, fact: str, saved: list[str], count: int) -> ShardError:
         first, last = _suspects(self._facts[fact], saved, count)
@@ -83,9 +90,7 @@ class Identity:
         return ShardError(cause, START_ANEW).in_shard(self._urls[first])
 
     @cached_property
-    def _digests_of_version_1(self) -> list[str]:
-        """Version 1 digested whole paths and URLs, and also the counts if it was planned."""
-
+    def _digests_of_paths(self) -> list[str]:
         def name(url: str, size: int | None) -> str:
             if size is not None:
                 return f"{url} {size}"
@@ -95,9 +100,9 @@ class Identity:
         return [digest(names), digest(names + self._facts["count"])]
 
 
-def division_digest(listed: Sequence[Span], cuts: Sequence[tuple[int, int]]) -> str:
+def division_digest(listed: Sequence[Span], cuts: Sequence[Cut]) -> str:
     """A planned stream is told by its `cuts`, and any other by its `listed` spans."""
-    return digest([[span[:3] for span in listed], cuts])
+    return digest([[span[:3] for span in listed], [c[:2] if c.unit == 1 else c for c in cuts]])
 
 
 def require_equal(state: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
@@ -114,7 +119,8 @@ _DIGESTS = {
     "columns": "other columns",
     "filters": "other filters",
     "join": "other side data to join",
-    "division": "another order of shards, or another share of them (workers, nodes or reshard)",
+    "division": "another share or order of the shards (workers, nodes, batch_size or reshard)",
+    "parts": "another `take` or `skip`, or on another number of workers",
 }
 _REMEDIES = dict.fromkeys(
     ("rank", "world_size", "remainder", "division"),

@@ -4,43 +4,45 @@ The samples that the earlier workers left are laid end to end, and divided as th
 are. A new worker lists the samples of only those few earlier workers that its share draws on.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from itertools import product
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from .._index.shard import Shard, bears_stamp, changed_since_saved
-from .._order.epoch import Division, Order, Span
+from .._order.epoch import Cut, Division, Order, Span
 from .._order.stretches import Stretches, joined, length, portion, stretch
 from .._plan.plan import Ordering
 from .._storage.storage import Storage
-from .checkpoint import Checkpoint, Dealt, check_version, checkpoint_in, packed
+from .checkpoint import START, Checkpoint, Dealt, State, cuts_in, division_in, packed, upgraded
 from .identity import Identity, division_digest, require_equal
 from .share import Share, order_of
+
+Cuts = tuple[Cut, ...]
+
+EVERY_RANK = "Pass the state of every rank, all saved at the same step"
 
 
 class Worker(NamedTuple):
     """A worker of the earlier run."""
 
     division: Division
-    state: Mapping[str, Any] | None = None
+    state: State | None = None
     """None for one that had not started."""
     listed: Sequence[int] | None = None
     """Its shards, if its stream was not planned."""
 
     @property
     def checkpoint(self) -> Checkpoint:
-        return checkpoint_in(self.state) if self.state else Checkpoint()
+        return Checkpoint.of_json(self.state["checkpoint"]) if self.state else START
 
     @property
     def outline(self) -> Checkpoint:
         """Without the positions, which take most of the time to parse for thousands of workers."""
-        if not self.state or self.state["version"] == 1:
-            return self.checkpoint
-        fields = {**self.state["checkpoint"], "positions": ()}
-        return checkpoint_in({"version": self.state["version"], "checkpoint": fields})
+        fields = self.state and {**self.state["checkpoint"], "positions": ()}
+        return Checkpoint.of_json(fields) if fields else START
 
 
 class EarlierRun:
@@ -82,7 +84,7 @@ class EarlierRun:
 
     def size(self, division: Division) -> int:
         """The number of rows that a worker has left in the epoch."""
-        return length(stretch(*division.bounds(self._rests[min(self._rests)].total)))
+        return division.size(self._rests[min(self._rests)].total)
 
     def start(self, division: Division) -> Checkpoint:
         dealt = {repeats: self._dealt(division, repeats) for repeats in self._orders}
@@ -108,7 +110,8 @@ class EarlierRun:
         stretches = drawn(stretch(*division.bounds(rests.total)))
         dropped = drawn(division.dropped(rests.total))
         dealt = Dealt(packed(stretches), packed(dropped), [])
-        spans = Share.planned(order, self.epoch + repeats, division, self._options, dealt).spans
+        start = Checkpoint(repeats, {repeats: dealt})
+        spans = Share.planned(order, self.epoch + repeats, division, self._options, start).spans
         return dealt._replace(landmarks=self._useful(landmarks, spans))
 
     def _useful(self, landmarks: list[Sequence[int]], spans: Sequence[Span]) -> list[list[int]]:
@@ -132,12 +135,12 @@ class EarlierRun:
         return length(share.rest(checkpoint))
 
     def _share(self, worker: Worker, repeats: int) -> tuple[Share, Checkpoint]:
-        checkpoint = worker.checkpoint
-        order, dealt = self._orders[repeats], checkpoint.dealt.get(repeats)
-        checkpoint = checkpoint if repeats == checkpoint.repeats else Checkpoint()
-        if dealt or worker.listed is None:
-            epoch = self.epoch + repeats
-            return Share.planned(order, epoch, worker.division, self._options, dealt), checkpoint
+        checkpoint, order = worker.checkpoint, self._orders[repeats]
+        if repeats != checkpoint.repeats:
+            checkpoint = Checkpoint(repeats, checkpoint.dealt)
+        if repeats in checkpoint.dealt or worker.listed is None:
+            epoch, division = self.epoch + repeats, worker.division
+            return Share.planned(order, epoch, division, self._options, checkpoint), checkpoint
         spans = [Span(n, 0, int(self._counts[n]), self._firsts[n]) for n in worker.listed]
         return Share(spans, order.total), checkpoint
 
@@ -147,48 +150,43 @@ class EarlierRun:
         return firsts
 
 
-State = Mapping[str, Any]
-Cuts = tuple[tuple[int, int], ...]
-
-EVERY_RANK = "Pass the state of every rank once, all saved at the same step"
-
-
 class SavedWorker(NamedTuple):
     """What one DataLoader worker saved, or a process that has none."""
 
     epoch: int
     streams: Sequence[State | None]
-    """The state of each stream that it mixes. Version 1 has None for one that had not started."""
+    """The state of each stream that it mixes. It may be None for one that had not started."""
 
 
 def own_workers(
     processes: Sequence[Sequence[SavedWorker]], identity: Identity, shard_count: int, repeat: bool
 ) -> tuple[list[Worker], int]:
     """The saved workers of the stream that has this `identity`, and their epoch."""
-    workers: list[Worker] = []
+    by_division: dict[Division, Worker] = {}
     epochs: dict[int, int] = {}
     unstarted = 0
     for number, process in enumerate(processes):
         found = []
-        for index, (epoch, streams) in enumerate(process):
-            if state := _own(streams, identity):
+        for index, saved in enumerate(process):
+            if state := _own(saved, identity):
                 require_equal(state, {"repeat": repeat})
-                # Version 1 left the epoch at 0 unless it shuffled.
-                epoch = state["epoch"] if state["version"] > 1 or state["shuffle"] else epoch
                 guesses = _guesses(number, len(processes), index, len(process))
-                found.append(_worker(state, guesses, epoch, shard_count))
+                found.append(_worker(state, guesses, shard_count))
             unstarted += not state
-            epochs.setdefault(epoch, number)
+            epochs.setdefault(state["epoch"] if state else saved.epoch, number)
         # A worker for which no shard was left never cut its share.
         depth = max((len(worker.division.cuts) for worker in found), default=0)
-        workers += [worker for worker in found if len(worker.division.cuts) == depth]
+        for worker in (worker for worker in found if len(worker.division.cuts) == depth):
+            # The processes of a tensor-parallel group read one share, and save equal states.
+            if by_division.setdefault(worker.division, worker) != worker:
+                raise _twice(worker.division.path)
     if len(epochs) > 1:
         (first, one), (second, other), *_ = epochs.items()
         cause = f"resume[{one}] is of epoch {first}, but resume[{other}] is of epoch {second}"
         raise ValueError(f"{cause}. {EVERY_RANK}.")
-    if not workers:
+    if not (workers := list(by_division.values())):
         return [Worker(Division())], min(epochs)
-    absent = list(_absent([worker.division for worker in workers], 0))
+    absent = list(_absent(list(by_division), 0))
     if absent and (len(absent) > unstarted or len(processes) < absent[0].world_size):
         raise ValueError(f"resume has no state for {_described(absent[0].path)}. {EVERY_RANK}.")
     if absent and workers[0].listed is not None:
@@ -197,16 +195,11 @@ def own_workers(
     return workers + [Worker(division) for division in absent], min(epochs)
 
 
-def cuts_text(cuts: Cuts) -> str:
-    return " ".join(f"{index}/{shares}" for index, shares in cuts)
-
-
-def _own(streams: Sequence[State | None], identity: Identity) -> State | None:
+def _own(saved: SavedWorker, identity: Identity) -> State | None:
     own, errors = [], []
-    for state in filter(None, streams):
+    for given in filter(None, saved.streams):
         try:
-            check_version(state)
-            identity.check(state)
+            identity.check(state := upgraded(given, identity, saved.epoch))
         except ValueError as error:
             errors.append(error)
         else:
@@ -217,27 +210,21 @@ def _own(streams: Sequence[State | None], identity: Identity) -> State | None:
             "told apart. Give each stream of a mixture its own `seed`, and use the `shuffle` "
             "option in place of `.shuffle()`, which cuts a stream into several."
         )
-    if not own and None not in streams:
+    if not own and None not in saved.streams:
         raise errors[0] if errors else ValueError("resume holds no state of this package's streams")
     return own[0] if own else None
 
 
-def _worker(state: State, guesses: Iterator[Cuts], epoch: int, shard_count: int) -> Worker:
-    division = Division(state["rank"], state["world_size"], state["remainder"])
+def _worker(state: State, guesses: Iterator[Cuts], shard_count: int) -> Worker:
+    """A state has only a digest of its shards, and an old one of its cuts, so both are guessed."""
     is_planned = state["shuffle"] or state["world_size"] > 1
-    if state["version"] > 1:
-        pairs = (pair.split("/") for pair in state["cuts"].split())
-        division = division._replace(cuts=tuple((int(a), int(b)) for a, b in pairs))
-        if is_planned:
+    for cuts in guesses if state["cuts"] is None else [cuts_in(state["cuts"])]:
+        division = division_in(state, cuts)
+        if state["division"] == division_digest((), cuts):
             return Worker(division, state)
-        guesses = iter([division.cuts])
-    # The state has only a digest of its cuts or its shards, so the likely ones are tried in turn.
-    for cuts in guesses:
-        if is_planned and state["division"] == division_digest((), cuts):
-            return Worker(division._replace(cuts=cuts), state)
-        for listed in () if is_planned else _listings(shard_count, cuts, epoch):
+        for listed in () if is_planned else _listings(shard_count, cuts, state["epoch"]):
             if state["division"] == division_digest(list(map(Span, listed)), ()):
-                return Worker(division._replace(cuts=cuts), state, listed)
+                return Worker(division, state, listed)
     raise ValueError(
         "resume holds a stream whose shards were reordered or cut by a step such as `shuffle()` or "
         "`reshard()`. Resume it with load_state_dict, on the same number of ranks and workers."
@@ -245,9 +232,9 @@ def _worker(state: State, guesses: Iterator[Cuts], epoch: int, shard_count: int)
 
 
 def _guesses(process: int, processes: int, worker: int, workers: int) -> Iterator[Cuts]:
-    """The cuts that a worker may have had, which version 1 does not state."""
-    nodes = [((node, processes),) for node in (process, *range(processes))]
-    of_worker = [((worker, count),) for count in range(workers, worker, -1)]
+    """The cuts that a worker may have had, the most likely first."""
+    nodes = [(Cut(node, processes),) for node in (process, *range(processes))]
+    of_worker = [(Cut(worker, count),) for count in range(workers, worker, -1)]
     yield from (first + second for first in ((), *nodes) for second in (*of_worker, ()))
 
 
@@ -259,7 +246,7 @@ def _listings(shard_count: int, cuts: Cuts, epoch: int) -> Iterator[list[int]]:
             if epoch and number == moment:
                 np.random.default_rng(epoch).shuffle(listed)
             if number < len(cuts):
-                index, shares = cuts[number]
+                index, shares, _ = cuts[number]
                 listed = (
                     np.array_split(listed, shares)[index] if ways[number] else listed[index::shares]
                 )
@@ -271,32 +258,31 @@ def _absent(divisions: list[Division], depth: int) -> Iterator[Division]:
     first = divisions[0]
     if any(len(division.path) == depth for division in divisions):
         if len(divisions) > 1:
-            raise ValueError(f"resume has {_described(first.path[:depth])} twice. {EVERY_RANK}.")
+            raise _twice(first.path[:depth])
         return
-    by_index: dict[int, list[Division]] = {}
-    shares = first.path[depth][1]
+    by_number: dict[int, list[Division]] = {}
+    cut = first.path[depth]
     for division in divisions:
-        index, count = division.path[depth]
-        if (count, division.remainder) != (shares, first.remainder):
+        if (division.path[depth][1:], division.remainder) != (cut[1:], first.remainder):
             cause = f"resume has both {_described(first.path)} and {_described(division.path)}"
             raise ValueError(f"{cause}, which are of different runs. {EVERY_RANK}.")
-        by_index.setdefault(index, []).append(division)
-    for index in range(shares):
-        if index in by_index:
-            yield from _absent(by_index[index], depth + 1)
+        by_number.setdefault(division.path[depth].number, []).append(division)
+    for number in range(cut.shares):
+        if number in by_number:
+            yield from _absent(by_number[number], depth + 1)
         elif depth:
-            yield first._replace(cuts=(*first.cuts[: depth - 1], (index, shares)))
+            yield first._replace(cuts=(*first.cuts[: depth - 1], cut._replace(number=number)))
         else:
-            yield first._replace(rank=index, cuts=())
+            yield first._replace(rank=number, cuts=())
+
+
+def _twice(path: Cuts) -> ValueError:
+    return ValueError(f"resume has {_described(path)} twice, at different steps. {EVERY_RANK}.")
 
 
 def _described(path: Cuts) -> str:
-    (rank, world_size), *cuts = path
-    if world_size == 1 and cuts and cuts[0][1] > 1:
-        (rank, world_size), *cuts = cuts
-        return ", ".join([f"rank or worker {rank} of {world_size}", *map(_worker_text, cuts)])
-    return ", ".join([f"rank {rank} of {world_size}", *map(_worker_text, cuts)])
-
-
-def _worker_text(cut: tuple[int, int]) -> str:
-    return f"worker {cut[0]} of {cut[1]}"
+    names = ["rank", *["worker"] * len(path)]
+    if path[0].shares == 1 and path[1:] and path[1].shares > 1:
+        path, names[0] = path[1:], "rank or worker"
+    pairs = zip(names, path, strict=False)
+    return ", ".join(f"{name} {cut.number} of {cut.shares}" for name, cut in pairs)

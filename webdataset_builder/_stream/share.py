@@ -6,13 +6,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import accumulate
 
-from .. import _sizes
 from .._errors import naming
 from .._index.scan import is_compressed, try_scan_copy
 from .._index.shard import Position, Shard
 from .._order.epoch import FEWEST_WHOLE_SHARDS, Division, Order, Span, sample_count, stretches_of
 from .._order.stretches import NOTHING, Stretches, below, cut, joined, length, lengths, stretch
-from .._order.windows import Windows
+from .._order.windows import Buckets, Windows
 from .._plan.plan import Ordering
 from .._reader.batch import Batch
 from .._reader.reader import Reader
@@ -20,7 +19,7 @@ from .._reader.report import Report
 from .._storage.storage import CurrentSources
 from .._tar.buffers import Ints
 from .._threads import one_ahead
-from .checkpoint import Checkpoint, Dealt, unpacked
+from .checkpoint import START, Checkpoint, bits_in, unpacked
 from .shuffle import shuffled_batches
 
 
@@ -43,39 +42,60 @@ class Share:
 
     @staticmethod
     def planned(
-        order: Order, epoch: int, division: Division, options: Ordering, dealt: Dealt | None = None
+        order: Order,
+        epoch: int,
+        division: Division,
+        options: Ordering,
+        start: Checkpoint = START,
+        stretches: Stretches | None = None,
     ) -> "Share":
-        total, size = order.total, options.shuffle
-        if dealt:
+        """Unless `stretches` are given, they are those that `start` was dealt or the division's."""
+        total, size, dropped = order.total, options.shuffle, NOTHING
+        if dealt := start.dealt.get(start.repeats):
             stretches, dropped = unpacked(dealt.stretches), unpacked(dealt.dropped)
+            # Scraps are what the windows of the earlier run left. A checkpoint has to list each
+            # one, so they are used up first.
             is_scrap = lengths(stretches) < size
-            spans, scraps = (
-                order.spans(stretches[~is_scrap]),
-                order.spans(stretches[is_scrap], size),
-            )
+            stages = [order.spans(stretches[is_scrap], size), order.spans(stretches[~is_scrap])]
         else:
-            stretches, dropped = stretch(*division.bounds(total)), division.dropped(total)
+            if stretches is None:
+                stretches, dropped = stretch(*division.bounds(total)), division.dropped(total)
             if options.repeat and not len(stretches):
                 # A worker without rows would end a mixture, so it reads everything as padding.
                 stretches = stretch(total, 2 * total)
-            spans, scraps = order.spans(stretches), []
-        windows = _windows(spans, scraps, epoch, division, options)
-        return Share([*scraps, *spans], total, windows, dropped)
+            stages = [order.spans(stretches, size)]
+        if division.version > 1:
+            # Padding comes last, where the frameworks cut it off the predictions.
+            padding = [span for stage in stages for span in stage if span.place >= total]
+            stages = [*([span for span in s if span.place < total] for s in stages), padding]
+        spans = [span for stage in stages for span in stage]
+        seeds = options.seed, epoch, *(cut.number for cut in division.path)
+        if options.bucket_by and options.batch_size:
+            buckets = Buckets(spans, size, seeds, options.batch_size, start.short.lacks)
+            return Share(spans, total, buckets, dropped)
+        return Share(spans, total, Windows(stages, size, seeds) if size else None, dropped)
 
-    @staticmethod
-    def everything(order: Order, epoch: int, division: Division, options: Ordering) -> "Share":
-        spans = order.spans(stretch(0, order.total))
-        return Share(spans, order.total, _windows(spans, [], epoch, division, options))
+    def after(self, passed: int) -> Checkpoint:
+        """The checkpoint after so many samples, found without reading them."""
+        if not self.windows:
+            return Checkpoint(rows=passed, positions=[_position(self.spans, passed)])
+        window = self.windows.holding(passed)
+        positions = list(map(_position, self.windows.lanes, self.windows.starts(window)))
+        slot = passed - self.windows.before(window)
+        return Checkpoint(rows=passed, positions=positions, window=window, slot=slot)
 
     def rest(self, checkpoint: Checkpoint) -> Stretches:
         """The samples that have not been handed out. Padding is not among them."""
         assert self._total is not None
         if checkpoint.lap:
             return self._dropped
-        if self.windows:
-            unread = self.windows.rest(checkpoint.window, checkpoint.slot + checkpoint.skip)
-        else:
+        if not self.windows:
             unread = cut(stretches_of(self.spans), self._passed(checkpoint), self.size)
+        elif checkpoint.due:
+            unread = self.windows.rest(checkpoint.window, bits_in(checkpoint.due))
+        else:
+            is_due = self.windows.slots(checkpoint.window) >= checkpoint.slot + checkpoint.skip
+            unread = self.windows.rest(checkpoint.window, is_due)
         return joined(below(unread, self._total), self._dropped)
 
     def left(self, checkpoint: Checkpoint) -> int | None:
@@ -97,7 +117,7 @@ class Share:
     def _passed(self, checkpoint: Checkpoint) -> int:
         """The number of samples that were handed out or skipped."""
         if self.windows:
-            return sum(self.windows.starts(checkpoint.window)) + checkpoint.slot
+            return self.windows.before(checkpoint.window) + checkpoint.slot
         span, sample, *_ = checkpoint.positions[0] if checkpoint.positions else Position()
         within = 0 if sample is None else sample - self.spans[span].start
         return self._before[span] + within + checkpoint.skip
@@ -111,11 +131,13 @@ class Share:
         return any(span.place >= (self._total or 0) for span in self.spans)
 
 
-def _windows(
-    spans: list[Span], scraps: list[Span], epoch: int, division: Division, options: Ordering
-) -> Windows | None:
-    seeds = options.seed, epoch, *(index for index, _ in division.path)
-    return Windows(spans, options.shuffle, seeds, scraps) if options.shuffle else None
+def _position(spans: Sequence[Span], passed: int) -> Position:
+    """Where reading goes on after so many samples, or a little before that if there are holes."""
+    for number, span in enumerate(spans):
+        if passed < sample_count([span]):
+            return Position(number, span.start + passed if passed else None)
+        passed -= sample_count([span])
+    return Position(len(spans))
 
 
 @dataclass(frozen=True)
@@ -126,13 +148,14 @@ class Epoch:
 
     def batches(
         self, start: Checkpoint, everything: Callable[[], Share] | None
-    ) -> Generator[Batch[Checkpoint], None, int]:
-        """Reads the share as lap 0, and returns the number of rows in the epoch.
+    ) -> Generator[Batch[Checkpoint], None, Checkpoint]:
+        """Reads the share as lap 0, and returns the checkpoint at the end of the epoch.
 
         If `everything` is given, further laps make up for the rows that were skipped. Lap 1 repeats
         rows of the share. If too few of those are readable, later laps draw on the whole epoch.
         """
         due, rows = self.share.size if everything else 0, start.rows
+        end = start
         with ExitStack() as stack:
             epoch = replace(self, shards=self._with_copies(stack))
             while self.share.spans and (start.lap == 0 or rows < due):
@@ -144,13 +167,16 @@ class Epoch:
                         counted = partial(self._counted, after, rows)
                         yield Batch(table.slice(0, count), numbers[:count], counted)
                         del table
-                        rows += count
+                        end = counted(count)
+                        rows = end.rows
                         if start.lap and rows == due:
-                            return rows
+                            return end
                 if start.lap > 1 and rows == start.rows and not start.positions:
                     break  # No shard has a readable row.
-                start = Checkpoint(start.repeats, start.dealt, start.lap + 1, rows)
-        return rows
+                start = Checkpoint(
+                    start.repeats, start.dealt, start.lap + 1, rows, short=start.short
+                )
+        return end
 
     def _counted(self, after: Callable[[int], Checkpoint], before: int, rows: int) -> Checkpoint:
         checkpoint = after(rows)
@@ -168,7 +194,7 @@ class Epoch:
         ) -> Generator[Batch[Position], None, None]:
             return reader.batches(self.shards, spans, report, at)
 
-        batches = shuffled_batches(share.windows, start, open_lane, _sizes.STEP)
+        batches = shuffled_batches(share.windows, start, open_lane, reader.plan)
         # Leaving a loop waits for the thread, which must therefore never wait for the network.
         is_free = all(reader.storage.free_size(self.shards[s.shard].url) for s in share.spans[:1])
         return one_ahead(batches) if is_free and self.reader.threads > 1 else batches

@@ -8,50 +8,60 @@ from itertools import accumulate, zip_longest
 import numpy as np
 import pyarrow as pa
 
+from .. import _sizes
 from .._columns.take import take_each
 from .._index.shard import Position
 from .._order.epoch import Span, sample_count
-from .._order.windows import Windows
+from .._order.windows import Buckets, Windows
+from .._plan.plan import Plan
 from .._reader.batch import Batch
 from .._tar.buffers import Ints
-from .checkpoint import Checkpoint
+from .checkpoint import Checkpoint, ShortBatch, bits_text
+from .gauge import Floats, Gauge
 
 MOST_STEPS = 64
 # A row of this size is most of the table that it came in, so a copy of it would free little.
 LARGEST_COPIED_ROW = 1 << 20
+# Under `bucket_by`, tables have a column of this name, with the aspect of each row's batch.
+BATCH_ASPECT = "__batch_aspect__"
 
 OpenLane = Callable[[Sequence[Span], Position], Generator[Batch[Position], None, None]]
 
 
 def shuffled_batches(
-    windows: Windows, start: Checkpoint, open_lane: OpenLane, step_size: int
+    windows: Windows, start: Checkpoint, open_lane: OpenLane, plan: Plan
 ) -> Generator[Batch[Checkpoint], None, None]:
-    """A window is filled, and handed out, in steps of about `step_size` bytes.
+    """A window is filled, and handed out, in steps of about `_sizes.STEP` bytes.
 
     One window fills as the one before empties, so reading never pauses and memory stays near that
     of one window.
     """
 
     def steps(window_size: int) -> int:
-        return min(MOST_STEPS, window_size // step_size + 1)
+        return min(MOST_STEPS, window_size // _sizes.STEP + 1)
+
+    def window_at(at: Checkpoint) -> _Window:
+        if isinstance(windows, Buckets):
+            return _BucketWindow(windows, lanes, at, Gauge(plan))
+        return _Window(windows, lanes, at)
 
     with ExitStack() as stack:
         starts = zip_longest(windows.lanes, windows.starts(start.window), start.positions)
         lanes = [_Lane(spans, done, at or Position(), open_lane) for spans, done, at in starts]
         for lane in lanes:
             stack.enter_context(closing(lane.batches))
-        first_steps = start.steps or steps(_row_size(lanes) * sum(windows.starts(1)))
-        window = _Window(windows, lanes, start._replace(steps=first_steps))
+        first_steps = start.steps or steps(_row_size(lanes) * windows.before(1))
+        window = window_at(start._replace(steps=first_steps))
         filling = window.fill()
         for number in range(start.window + 1, windows.count + 1):
             for _ in filling:
                 pass
-            following = start._replace(window=number, steps=steps(window.size), slot=0)
-            current, window = window, _Window(windows, lanes, following)
+            following = window.start._replace(window=number, steps=steps(window.size), slot=0)
+            current, window = window, window_at(following._replace(due="", short=window.short))
             filling = window.fill()
             for table, slots in current.drain():
                 end = window.start if slots[-1] == current.last_slot else None
-                yield Batch(table, slots, partial(_after, current.start, slots, end))
+                yield Batch(table, slots, partial(_after, current.at_slot, slots, end))
                 del table
                 next(filling, None)
         # What lies past a lane's last sample may still prove damaged, or miscounted.
@@ -60,10 +70,15 @@ def shuffled_batches(
                 pass
 
 
-def _after(start: Checkpoint, slots: Ints, end: Checkpoint | None, rows: int) -> Checkpoint:
-    if rows < len(slots):
-        return start._replace(slot=int(slots[rows]))
-    return end or start._replace(slot=int(slots[-1]) + 1)
+def _after(
+    at_slot: Callable[[int], Checkpoint], slots: Ints, end: Checkpoint | None, rows: int
+) -> Checkpoint:
+    return at_slot(int(slots[rows])) if rows < len(slots) else end or at_slot(int(slots[-1]) + 1)
+
+
+def _at_slot(start: Checkpoint, bucketed: Ints | None, slot: int) -> Checkpoint:
+    """Slots that `bucket_by` gave depend on the data, so `resume` could not work them out."""
+    return start._replace(slot=slot, due="" if bucketed is None else bits_text(bucketed >= slot))
 
 
 class _Lane:
@@ -118,25 +133,31 @@ class _Window:
 
     def __init__(self, windows: Windows, lanes: list[_Lane], start: Checkpoint) -> None:
         self.start = start._replace(positions=[lane.position for lane in lanes])
-        self.size, self.last_slot = 0, -1
+        self.size, self.last_slot, self.short = 0, -1, start.short
+        self.at_slot = partial(_at_slot, self.start, None)
         self._windows, self._lanes = windows, lanes
         self._bins: list[list[tuple[pa.Table, Ints]]] = [[] for _ in range(start.steps)]
 
     def fill(self) -> Iterator[None]:
+        slots = self._windows.slots(self.start.window)
+        for arrived in self._arrivals():
+            if arrived:
+                table, numbers = _joined(arrived)
+                self._sort_in(table, slots[numbers], len(slots))
+                del table
+            yield
+
+    def _arrivals(self) -> Iterator[list[tuple[pa.Table, Ints]]]:
+        """The tables of each step, with the numbers that their samples have in the window."""
         number, steps = self.start.window, self.start.steps
-        if number == self._windows.count:
-            return
-        slots = self._windows.slots(number)
         starts, stops = self._windows.starts(number), self._windows.starts(number + 1)
-        for step in range(1, steps + 1):
+        for step in range(1, steps + 1) if number < self._windows.count else ():
             arrived, before = [], 0
             for lane, start, stop in zip(self._lanes, starts, stops, strict=True):
                 taken = lane.take(start + (stop - start) * step // steps)
-                arrived += [(table, slots[before + numbers - start]) for table, numbers in taken]
+                arrived += [(table, before + numbers - start) for table, numbers in taken]
                 before += stop - start
-            if arrived:
-                self._sort_in(*_joined(arrived), len(slots))
-            yield
+            yield arrived
 
     def _sort_in(self, table: pa.Table, slots: Ints, slot_count: int) -> None:
         self.size += table.nbytes
@@ -150,6 +171,56 @@ class _Window:
 
     def drain(self) -> Iterator[tuple[pa.Table, Ints]]:
         return map(_sorted, filter(None, (self._bins.pop(0) for _ in range(len(self._bins)))))
+
+
+class _BucketWindow(_Window):
+    """A row's slot depends on the measures of all rows, so sorting waits for the last of them."""
+
+    _windows: Buckets
+
+    def __init__(
+        self, buckets: Buckets, lanes: list[_Lane], start: Checkpoint, gauge: Gauge
+    ) -> None:
+        super().__init__(buckets, lanes, start)
+        self._gauge = gauge
+
+    def fill(self) -> Iterator[None]:
+        count = len(self._windows.slots(self.start.window))
+        pieces, measures = [], np.zeros(count)
+        for arrived in self._arrivals():
+            if arrived:
+                pieces.append(_joined(arrived))
+                measures[pieces[-1][1]] = self._gauge.measures(pieces[-1][0])
+            yield
+        if not pieces:
+            return
+        table, numbers = _joined(pieces.copy())
+        rows = np.empty(count, np.int64)
+        rows[numbers] = np.arange(len(table))
+        if len(table) < count:
+            # Other rows are repeated in place of skipped ones, or all later batches would shift.
+            lost = np.setdiff1d(np.arange(count), numbers)
+            rows[lost] = np.arange(len(lost)) * len(table) // len(lost)
+            measures[lost] = measures[numbers[rows[lost]]]
+            pieces.append((pa.concat_tables(table.slice(row, 1) for row in rows[lost]), lost))
+        slots, aspects = self._arranged(table, rows, self._gauge.known(measures))
+        self.at_slot = partial(_at_slot, self.start, slots)
+        while pieces:
+            table, numbers = pieces.pop()
+            table = table.append_column(BATCH_ASPECT, pa.array(aspects[slots[numbers]]))
+            self._sort_in(table, slots[numbers], count)
+
+    def _arranged(self, table: pa.Table, rows: Ints, measures: Floats) -> tuple[Ints, Floats]:
+        """The slot of each sample, and the aspect for each slot. `rows` finds a sample's row."""
+        buckets, number, before = self._windows, self.start.window, self.start.short
+        batches = buckets.batches(number, measures, before.measure)
+        aspects = [self._gauge.aspect(table, rows[batch]) for batch in batches]
+        if buckets.head and not number:
+            aspects[0] = before.aspect
+        if number == buckets.count - 1:
+            lacks = (before.lacks - buckets.before(buckets.count)) % buckets.batch_size
+            self.short = ShortBatch(lacks, float(measures[batches[-1][0]]), aspects[-1])
+        return np.concatenate(batches).argsort(), np.repeat(aspects, list(map(len, batches)))
 
 
 def _sorted(arrived: list[tuple[pa.Table, Ints]]) -> tuple[pa.Table, Ints]:

@@ -1,23 +1,35 @@
 """A split as a stream of batches that can be divided, reordered and resumed."""
 
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .. import _sizes
+from .._errors import WebDatasetError
 from .._index.shard import Position, Shard
-from .._order.epoch import FEWEST_WHOLE_SHARDS, Division, Span
+from .._order.epoch import FEWEST_WHOLE_SHARDS, MOST_SHARES, Cut, Division, Order, Span
+from .._order.stretches import Stretches, cut, stretch, without
+from .._plan.plan import Ordering
 from .._reader.batch import Batch
 from .._reader.counts import counted, split_spans
 from .._reader.reader import Reader, whole_spans
-from .checkpoint import STATE_VERSION, Checkpoint, checkpoint_in
+from .checkpoint import START, STATE_VERSION, Checkpoint, State, cuts_text, division_in, upgraded
+from .gauge import Gauge
 from .identity import Identity, division_digest, require_equal
-from .resume import EarlierRun, SavedWorker, cuts_text, own_workers
+from .resume import EarlierRun, SavedWorker, own_workers
 from .share import Epoch, Share, order_of
+
+
+class Rows(NamedTuple):
+    """Those from `first` up to `last` of the rows that a division has in epoch 0."""
+
+    division: Division
+    first: int
+    last: int
 
 
 @dataclass(frozen=True)
@@ -32,73 +44,111 @@ class Stream:
     epoch: int = 0
     earlier: EarlierRun | None = None
     """The run that `resume` takes up."""
+    kept: tuple[Rows, ...] = ()
+    """What each `take` or `skip` kept of the stream before it. `division` divides the last."""
+    held_out: tuple[int, ...] = ()
+    """The numbers of rows that a `skip` drops by their keys, which a state has to name."""
 
     @staticmethod
     def of(
-        reader: Reader,
-        shards: Sequence[Shard],
-        saved: Sequence[Sequence[SavedWorker]] = (),
+        reader: Reader, shards: Sequence[Shard], saved: Sequence[Sequence[SavedWorker]] = ()
     ) -> "Stream":
         """`saved` has the workers of each process of an earlier run."""
         options = reader.plan.order
+        if options.bucket_by:
+            Gauge(reader.plan)  # A wrong name is refused before the shards are counted.
         are_counted = options.is_planned or bool(saved)
         shards = counted(reader, shards) if are_counted else shards
         if options.shuffle and len(shards) < FEWEST_WHOLE_SHARDS:
             # One scan costs less than reading from the shard's start for each of its spans.
             shards = [replace(shard, keeps_index=True) for shard in shards]
-        identity, earlier = Identity(reader, shards, are_counted), None
+        identity, earlier, epoch = Identity(reader, shards, are_counted), None, 0
         if saved:
             workers, epoch = own_workers(saved, identity, len(shards), options.repeat)
             earlier = EarlierRun(workers, epoch, shards, options)
             earlier.check_stamps(reader.storage)
         division = Division(options.rank, options.world_size, options.remainder)
         listed = () if options.is_planned else whole_spans(shards)
-        return Stream(reader, shards, identity, division, listed, earlier=earlier)
+        return Stream(reader, shards, identity, division, listed, epoch, earlier)
+
+    @property
+    def options(self) -> Ordering:
+        return self.reader.plan.order
 
     # Sizes
 
     @property
     def total(self) -> int | None:
-        """The samples of the whole split, if planning has counted them."""
-        is_planned = self.reader.plan.order.is_planned
-        return sum(shard.count or 0 for shard in self.shards) if is_planned else None
+        """The samples that `division` divides, if planning has counted them."""
+        if self.kept:
+            return self.kept[-1].last - self.kept[-1].first
+        return sum(shard.count or 0 for shard in self.shards) if self.options.is_planned else None
 
     @property
     def row_count(self) -> int | None:
         """The rows of this share in this epoch, if that is known."""
-        if (total := self.total) is None or self.reader.plan.order.repeat:
+        if (total := self.total) is None or self.options.repeat:
+            return None
+        if self.reader.plan.on_error == "skip" and not self.refills:
             return None
         if self.earlier and self.earlier.epoch == self.epoch:
             return self.earlier.size(self.division)
-        first, last = self.division.bounds(total)
-        return last - first
+        return self.division.size(total)
 
     @property
     def share_count(self) -> int:
-        """Into how many shares it can be divided."""
-        return self.division.share_count if self.reader.plan.order.is_planned else len(self.listed)
+        """Into how many shares `datasets` may divide it."""
+        return self.division.share_count if self.options.is_planned else len(self.listed)
+
+    @property
+    def ranks(self) -> Division:
+        """The division among ranks, which may have come before a `take` or `skip`."""
+        divisions = (rows.division for rows in self.kept)
+        return next((each for each in divisions if each.world_size > 1), self.division)
 
     @property
     def refills(self) -> bool:
-        """Whether rows are repeated in place of skipped ones, since ranks wait for each other."""
-        return self.division.world_size > 1 and self.division.remainder != "keep"
+        """Whether rows are repeated in place of skipped ones, to keep ranks or batches in step."""
+        are_equal = self.ranks.world_size > 1 and self.ranks.remainder != "keep"
+        return are_equal or bool(self.options.bucket_by)
 
     # Other streams
 
-    def share(self, index: int, count: int, members: Sequence[int]) -> "Stream":
-        """One of `count` shares. Unless the stream is planned, `members` picks its spans."""
-        cut = index, max(1, min(count, self.share_count))
+    def for_rank(self, rank: int, world_size: int) -> "Stream":
+        return replace(self, division=self.division._replace(rank=rank, world_size=world_size))
+
+    def cut(self, cut: Cut, members: Sequence[int] = ()) -> "Stream":
+        """One of several shares. Unless the stream is planned, `members` picks its spans."""
         return replace(
             self,
-            reader=self.reader.divided(count),
-            division=self.division._replace(cuts=(*self.division.cuts, cut)),
+            reader=self.reader.divided(cut.shares),
+            division=self.division.cut(cut),
             listed=[self.listed[member] for member in members] if self.listed else (),
         )
+
+    def rows(self, first: int, last: int | None) -> "Stream":
+        """Some rows of epoch 0, as a stream that has the same samples in every epoch."""
+        rows = range(self.division.size(self.total or 0))[first:last]
+        whole = Division(remainder=self.division.remainder)
+        earlier, (division, start, _) = self.kept, Rows(self.division, 0, 0)
+        if self.kept and self.division == whole:
+            # It counts the rows of the part before it in the order that they had then.
+            earlier, (division, start, _) = self.kept[:-1], self.kept[-1]
+        kept = Rows(division, start + rows.start, start + rows.start + len(rows))
+        return replace(self, kept=(*earlier, kept), division=whole)
 
     def resharded(self) -> "Stream":
         size = _sizes.RESHARDED_SPAN
         shards, sized = split_spans(self.reader, self.shards, self.listed, size)
         return replace(self, shards=shards, listed=[span for span, _ in sized])
+
+    def in_first_order(self) -> "Stream":
+        """Version 1 of the order had no ranks but those of the options: `shard` made a cut."""
+        division = self.division._replace(version=1)
+        if division.world_size != self.options.world_size:
+            shard = Cut(division.rank, min(division.world_size, MOST_SHARES))
+            division = Division(0, 1, division.remainder, (shard, *division.cuts), 1)
+        return replace(self, division=division)
 
     # States
 
@@ -106,7 +156,7 @@ class Stream:
     def start(self) -> Checkpoint:
         if self.earlier and self.earlier.epoch == self.epoch:
             return self.earlier.start(self.division)
-        return Checkpoint()
+        return START
 
     def state(self, checkpoint: Checkpoint) -> dict[str, Any]:
         """Plain JSON: the checkpoint, and all that decides which rows follow it."""
@@ -118,26 +168,44 @@ class Stream:
             "checkpoint": checkpoint.as_json(),
         }
 
-    def checkpoint(self, state: Mapping[str, Any]) -> Checkpoint:
-        """The inverse of `state`. Raises if the state is not this stream's."""
-        checkpoint, layout = checkpoint_in(state), dict(self._layout)
-        if state["version"] == 1 and not self.reader.plan.order.shuffle:
-            del layout["epoch"]  # Version 1 left it at 0.
+    def checkpoint(self, saved: State, is_in_step: bool = True) -> Checkpoint:
+        """The inverse of `state`. Raises if the state is not for this stream.
+
+        `is_in_step` says that all ranks take rows at one pace, so that any rank's state will do.
+        """
+        state = upgraded(saved, self.identity, self.epoch)
+        checkpoint, theirs = Checkpoint.of_json(state["checkpoint"]), division_in(state, ())
         (self._counted if checkpoint.dealt else self).identity.check(state)
-        require_equal(state, layout)
+        if state["checkpoint"] == START.as_json():
+            return START  # The start of an epoch is the same place on any layout.
+        is_equal = theirs.remainder != "keep" or (self.total or 0) % theirs.world_size == 0
+        if theirs.rank != self.ranks.rank and is_in_step and is_equal and not checkpoint.dealt:
+            require_equal(state, self._layout | {"rank": theirs.rank})
+            return self._in_step_with(checkpoint)
+        require_equal(state, self._layout)
         return checkpoint
+
+    def _in_step_with(self, theirs: Checkpoint) -> Checkpoint:
+        start = Checkpoint(theirs.repeats, short=theirs.short)
+        if self.reader.plan.on_error == "skip" and not self.options.bucket_by:
+            # Only reading tells how many of this rank's samples were skipped on the way.
+            return start._replace(skip=theirs.rows + theirs.skip)
+        own = self._share(start).after(theirs.rows + theirs.skip)
+        return own._replace(repeats=start.repeats, short=start.short)
 
     @cached_property
     def _layout(self) -> dict[str, Any]:
-        rank, world_size, remainder, cuts = self.division
-        options = self.reader.plan.order
+        cuts = self.division.cuts if self.options.is_planned else ()
+        parts = [f"{cuts_text(d.cuts)} {first}:{last}" for d, first, last in self.kept]
         return {
-            "rank": rank,
-            "world_size": world_size,
-            "remainder": remainder,
-            "repeat": options.repeat,
+            "order_version": self.division.version,
+            "world_size": self.ranks.world_size,
+            "rank": self.ranks.rank,
+            "remainder": self.division.remainder,
+            "repeat": self.options.repeat,
             "epoch": self.epoch,
-            "division": division_digest(self.listed, cuts if options.is_planned else ()),
+            "parts": " ".join([*parts, *map(str, self.held_out)]),
+            "division": division_digest(self.listed, cuts),
         }
 
     # Rows
@@ -153,31 +221,65 @@ class Stream:
 
     def _epochs(self, start: Checkpoint) -> Generator[Batch[Checkpoint], None, None]:
         while True:
-            rows = yield from self._epoch(start)
-            if not self.reader.plan.order.repeat or not (rows or start.repeats in start.dealt):
+            end = yield from self._epoch(start)
+            if not self.options.repeat:
                 return
+            if not (end.rows or start.repeats in start.dealt):
+                return self._require_rows()
             later = {repeats: s for repeats, s in start.dealt.items() if repeats > start.repeats}
-            start = Checkpoint(start.repeats + 1, later)
+            start = Checkpoint(start.repeats + 1, later, short=end.short)
 
-    def _epoch(self, start: Checkpoint) -> Generator[Batch[Checkpoint], None, int]:
-        options, dealt = self.reader.plan.order, start.dealt.get(start.repeats)
-        if not (options.is_planned or dealt):
-            epoch = Epoch(self.reader, self.shards, Share(self.listed))
-            return epoch.batches(start, None)
-        shards, number = list(self._counted.shards), self.epoch + start.repeats
+    def _require_rows(self) -> None:
+        """One worker's share may be empty, but not the whole of an endless stream."""
+        reader = replace(self.reader, stops_early=True)
+        batches = reader.batches(self.shards, whole_spans(self.shards), reader.report(True))
+        with closing(batches):
+            if not next(batches, None):
+                raise WebDatasetError(
+                    "the stream has no rows, so repeat=True has nothing to repeat",
+                    "Check that the shards hold samples, and that `filters` or `missing` keep any",
+                )
+
+    def _epoch(self, start: Checkpoint) -> Generator[Batch[Checkpoint], None, Checkpoint]:
+        dealt = start.dealt.get(start.repeats)
+        if not (self.options.is_planned or dealt):
+            return Epoch(self.reader, self.shards, Share(self.listed)).batches(start, None)
+        shards = list(self._counted.shards)
         for shard, *position in dealt.landmarks if dealt else ():
             landmarks = *shards[shard].landmarks, Position(0, *position)
             shards[shard] = replace(shards[shard], landmarks=landmarks)
-        order = order_of(np.array([shard.count for shard in shards], np.int64), options, number)
-        share = Share.planned(order, number, self.division, options, dealt)
-        everything = partial(Share.everything, order, number, self.division, options)
-        epoch = Epoch(self.reader, shards, share)
+        everything = partial(self._everything, self.epoch + start.repeats)
+        epoch = Epoch(self.reader, shards, self._share(start))
         return epoch.batches(start, everything if self.refills else None)
+
+    def _share(self, start: Checkpoint) -> Share:
+        epoch = self.epoch + start.repeats
+        order = self._order(epoch)
+        stretches = self._share_of_kept(order) if self.kept else None
+        return Share.planned(order, epoch, self.division, self.options, start, stretches)
+
+    def _everything(self, epoch: int) -> Share:
+        order = self._order(epoch)
+        everything = stretch(0, order.total)
+        return Share.planned(order, epoch, self.division, self.options, START, everything)
+
+    def _share_of_kept(self, order: Order) -> Stretches:
+        *before, (division, first, last) = self.kept
+        share = replace(self, kept=tuple(before), division=division, epoch=0)._share(START)
+        samples = without(share.rest(share.after(first)), share.rest(share.after(last)))
+        places = self._order(0).moved(samples, order)
+        # Padding comes from these samples too, so it can bring in none that were held out.
+        padded = np.concatenate([places, places + order.total])
+        return cut(padded, *self.division.bounds(last - first))
+
+    def _order(self, epoch: int) -> Order:
+        counts = np.array([shard.count for shard in self._counted.shards], np.int64)
+        return order_of(counts, self.options, epoch)
 
     @cached_property
     def _counted(self) -> "Stream":
         """A stream that is not planned needs the counts too, once it loads a dealt share."""
-        if self.reader.plan.order.is_planned or self.earlier:
+        if self.options.is_planned or self.earlier:
             return self
         shards = counted(self.reader, self.shards)
         return replace(self, shards=shards, identity=Identity(self.reader, shards, True))

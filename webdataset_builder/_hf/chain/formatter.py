@@ -1,8 +1,8 @@
 """A stream's tables as the rows or batches that its user asked for.
 
 This replaces stock's formatting node, which cuts each row out of its table and converts it by
-itself. The state is that of the tables below, the rows handed out since, and the number of repeated
-rows that are still owed for skipped ones.
+itself. The state is that of the tables below, and the rows handed out since. In one from an earlier
+release, `owed` counts repeated rows that are still due for skipped ones.
 """
 
 import inspect
@@ -52,23 +52,31 @@ class Formatter:
         return {"tables": below, "rows": 0, "owed": 0}
 
     def rows(self, progress: Progress) -> Iterator[tuple[int, Row]]:
-        """Ranks wait for each other, so a row is repeated for each corrupt one that is skipped."""
-        state = progress.read()
-        reached: Callable[[], State | None] = state.copy
-        owed = state["owed"]
-        rows_of = self._row_maker()
+        """Ranks wait for each other, so another row stands in for a corrupt one that is skipped.
+
+        That is the next good row, which a resumed pass finds too, unless it is of another bucket.
+        """
+        state, rows_of, last = progress.read(), self._row_maker(), None
+        has_buckets = any(inlet.stream.options.bucket_by for inlet in inlets_of(self.below))
+        # The state after each row that still lacks its stand-in.
+        owed: list[Any] = [partial(dict, state, owed=n) for n in reversed(range(state["owed"]))]
+
+        def stand_ins(row: Row) -> Iterator[tuple[int, Row]]:
+            while owed:
+                progress.now = owed.pop(0)
+                yield 0, dict(row)
+
         for page in self._pages(state):
             with closing(rows_of(page.table)) as rows:
                 for number, row in enumerate(rows, 1):
                     if isinstance(row, Skipped):
-                        reached, owed = partial(page.after, number), owed + row.refills
-                        progress.now = partial(_owing, reached, owed)
+                        owed += [partial(page.after, number)] * row.refills
+                        yield from stand_ins(last) if last and row.is_like_last else ()
                         continue
-                    while owed:
-                        owed -= 1
-                        progress.now = partial(_owing, reached, owed)
-                        yield 0, dict(row)
-                    progress.now = reached = partial(page.after, number)
+                    if owed:
+                        yield from stand_ins(row)
+                    last = dict(row) if has_buckets else None
+                    progress.now = partial(page.after, number)
                     yield 0, row
         if owed:
             # The first row stands in at the end, because it can be found again after a resume.
@@ -76,10 +84,7 @@ class Formatter:
             good = (row for t, _ in tables for row in rows_of(t) if isinstance(row, dict))
             first = next(good, None)
             good.close()
-            while first and owed:
-                owed -= 1
-                progress.now = partial(_owing, reached, owed)
-                yield 0, dict(first)
+            yield from stand_ins(first) if first else ()
 
     def cast_rows(self, rows: Rows) -> Rows:
         """For a chain without tables, such as one that ends in a `map`."""
@@ -217,7 +222,3 @@ def _exempt_columns(node: Any) -> set[str]:
 
 def _declared_names(table: pa.Table) -> list[str]:
     return [name for name in table.column_names if not name.startswith(LATE)]
-
-
-def _owing(reached: Callable[[], Any], owed: int) -> State:
-    return {**reached(), "owed": owed}

@@ -13,10 +13,13 @@ import numpy as np
 import pyarrow as pa
 
 from ..._columns.late import LATE, late_columns, with_late
+from ..._order.epoch import Cut
 from ..._stream.checkpoint import Checkpoint
+from ..._stream.shuffle import BATCH_ASPECT
 from ..._stream.stream import Stream
+from ..._tar.keys import KEY, URL
 from .. import internals
-from ..features.base import Origin
+from ..features.base import Origin, recast
 from ..features.schemas import adopt, conformed
 from ..rows.late import LateNames, Merger, declared_table, packed_rows
 from ..rows.values import (
@@ -28,7 +31,7 @@ from ..rows.values import (
     with_context,
     without_context,
 )
-from .states import Page, Pages, Progress, State
+from .states import Beginning, Page, Pages, Progress, State
 
 
 class ShardsIterable(internals.Node):
@@ -44,14 +47,20 @@ class ShardsIterable(internals.Node):
         super().__init__()
         self.stream, self.origin, self.has_tables = stream, origin, has_tables
         self._features, self.late_names = features, LateNames()
-        self._takes_epoch = False
-        self.epoch = 0
-        """From `set_epoch`. `stream.epoch` stays 0 where `take` or `skip` pins the order."""
+        self.beginning = Beginning(stream.epoch)
+        """Its dataset's. `stream.epoch` stays behind where `take` or `skip` pins the order."""
+        self.salts: tuple[int, ...] = ()
+        """With seed and epoch, they tell one pass from another for random crops."""
+        self.is_pinned = self.is_in_step = self._takes_epoch = False
         self._sleep_on_threads_shutdown = False
 
     @property
     def skips(self) -> bool:
         return self.origin.on_error == "skip"
+
+    @property
+    def has_keys(self) -> bool:
+        return URL in self._features and KEY in self._features
 
     @property
     def num_shards(self) -> int:
@@ -81,21 +90,20 @@ class ShardsIterable(internals.Node):
 
     def pages(self, state: State) -> Pages:
         schema = self._features.arrow_schema
-        options = self.stream.reader.plan.order
-        with closing(self.stream.batches(self.stream.checkpoint(state))) as batches:
+        stream, options = self.stream, self.stream.options
+        if state["order_version"] == 1:
+            stream = stream.in_first_order()
+        with closing(stream.batches(stream.checkpoint(state, self.is_in_step))) as batches:
             # At exit, Python would close an unfinished pass only after emptying our modules.
             weakref.finalize(batches, _close, weakref.ref(batches))
             for batch in batches:
-                epoch = self.epoch + (batch.after(1).repeats if options.repeat else 0)
+                epoch = self.beginning.epoch + (batch.after(1).repeats if options.repeat else 0)
+                name = " ".join(map(str, (options.seed, epoch, *self.salts)))
+                aspects = one_array(batch.table[BATCH_ASPECT]) if options.bucket_by else None
                 table = conformed(batch.table, self._features, schema)
-                table = with_context(
-                    table, batch.table, self.skips, self.stream.refills, f"{options.seed} {epoch}"
-                )
+                table = with_context(table, batch.table, self.skips, stream.refills, name, aspects)
                 table = with_late(table, late_columns(batch.table))
-                yield Page(table, partial(self._state_after, batch.after))
-
-    def _state_after(self, after: Callable[[int], Checkpoint], rows: int) -> State:
-        return self.stream.state(after(rows))
+                yield Page(table, partial(_state_after, stream, batch.after))
 
     def _init_state_dict(self) -> Progress:
         self._state_dict = Progress(self._start)
@@ -113,27 +121,36 @@ class ShardsIterable(internals.Node):
         order = list(range(len(listed)))
         copy.deepcopy(generator).shuffle(order)
         stream = replace(self.stream, listed=[listed[number] for number in order])
-        shuffled = self._over(stream)
-        shuffled._takes_epoch = True
-        return shuffled
+        return self.over(stream, _takes_epoch=True)
 
     def shift_rngs(self, value: int) -> "ShardsIterable":
-        """Right after a shuffle, `value` is the epoch. After sharding, it is a worker's number."""
-        return self._over(replace(self.stream, epoch=value) if self._takes_epoch else self.stream)
+        """`datasets` passes the epoch right after a shuffle, and else a worker's number."""
+        return self.over(replace(self.stream, epoch=value) if self._takes_epoch else self.stream)
 
     def shard_data_sources(
         self, num_shards: int, index: int, contiguous: bool = True
     ) -> "ShardsIterable":
         numbers = self.split_shard_indices_by_worker(num_shards, index, contiguous=contiguous)
-        return self._over(self.stream.share(index, num_shards, numbers))
+        cut = Cut(index, max(1, min(num_shards, self.num_shards)))
+        return self.over(self.stream.cut(cut, numbers))
 
     def reshard_data_sources(self) -> "ShardsIterable":
-        return self._over(self.stream.resharded())
+        return self.over(self.stream.resharded())
 
-    def _over(self, stream: Stream) -> "ShardsIterable":
-        inlet = ShardsIterable(stream, self._features, self.origin, self.has_tables)
-        inlet.epoch, inlet.late_names = self.epoch, self.late_names
+    def at(self, beginning: Beginning) -> "ShardsIterable":
+        """The `resume` option holds only for the pass that takes it up."""
+        is_over = self.stream.earlier and not beginning.resumes
+        stream = replace(self.stream, earlier=None, epoch=0) if is_over else self.stream
+        return self.over(stream, beginning=beginning)
+
+    def over(self, stream: Stream, **attributes: Any) -> "ShardsIterable":
+        fresh = {"stream": stream, "_state_dict": None, "_takes_epoch": False}
+        inlet: ShardsIterable = recast(self, ShardsIterable, **fresh | attributes)
         return inlet
+
+
+def _state_after(stream: Stream, after: Callable[[int], Checkpoint], rows: int) -> State:
+    return stream.state(after(rows))
 
 
 def _close(reference: Callable[[], Any]) -> None:
@@ -145,8 +162,41 @@ def nodes_below(node: Any) -> list[Any]:
     return [node.ex_iterable] if hasattr(node, "ex_iterable") else getattr(node, "ex_iterables", [])
 
 
+def nodes_of(chain: Any) -> Iterator[Any]:
+    yield chain
+    for node in nodes_below(chain):
+        yield from nodes_of(node)
+
+
 def inlets_of(chain: Any) -> Iterator[ShardsIterable]:
-    return (node for node in _innermost(chain) if isinstance(node, ShardsIterable))
+    return (node for node in nodes_of(chain) if isinstance(node, ShardsIterable))
+
+
+def over(node: Any, below: list[Any]) -> Any:
+    """A copy of a node, above other nodes."""
+    twin = copy.copy(node)
+    twin._state_dict = None
+    if hasattr(node, "ex_iterables"):
+        twin.ex_iterables = below
+    elif below:
+        (twin.ex_iterable,) = below
+    return twin
+
+
+def with_inlets(chain: Any, change: Callable[[ShardsIterable], Any]) -> Any:
+    if isinstance(chain, ShardsIterable):
+        return change(chain)
+    return over(chain, [with_inlets(node, change) for node in nodes_below(chain)])
+
+
+def with_streams(chain: Any, change: Callable[[Stream], Stream]) -> Any:
+    return with_inlets(chain, lambda inlet: inlet.over(change(inlet.stream)))
+
+
+def salted(chain: Any, salt: int) -> Any:
+    """The chain with other random crops. A salt of 0 changes nothing."""
+    salts = (salt,) if salt else ()
+    return with_inlets(chain, lambda inlet: inlet.over(inlet.stream, salts=inlet.salts + salts))
 
 
 def adopted(features: datasets.Features, chain: Any) -> datasets.Features:
@@ -156,7 +206,8 @@ def adopted(features: datasets.Features, chain: Any) -> datasets.Features:
     corrupt only if every dataset in the chain skips.
     """
     origin = next((inlet.origin for inlet in inlets_of(chain)), Origin())
-    all_skip = all(isinstance(node, ShardsIterable) and node.skips for node in _innermost(chain))
+    innermost = (node for node in nodes_of(chain) if not nodes_below(node))
+    all_skip = all(isinstance(node, ShardsIterable) and node.skips for node in innermost)
     return adopt(features, origin if all_skip else replace(origin, on_error="raise"))
 
 
@@ -167,11 +218,3 @@ def merger(features: Any, chain: Any) -> Merger:
 
 def late_names(chain: Any) -> list[LateNames]:
     return [inlet.late_names for inlet in inlets_of(chain)]
-
-
-def _innermost(chain: Any) -> Iterator[Any]:
-    if below := nodes_below(chain):
-        for node in below:
-            yield from _innermost(node)
-    else:
-        yield chain

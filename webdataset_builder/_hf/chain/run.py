@@ -3,7 +3,6 @@
 The chain itself stays that of `datasets`, which can then go on shuffling and sharding it.
 """
 
-import copy
 from collections.abc import Callable, Generator, Iterator
 from functools import partial
 from typing import Any
@@ -11,15 +10,15 @@ from typing import Any
 import pyarrow as pa
 
 from ..rows.values import Row
-from . import tables
+from . import buffer, tables
 from .formatter import Formatter, mapped_rows
-from .inlet import ShardsIterable, inlets_of, nodes_below
+from .inlet import ShardsIterable, inlets_of, nodes_below, over, salted
 from .interleave import interleaved
 from .states import Pages, Progress, Read, State, check_layout, copied, deferred
 from .steps import Link, Step, kind_of
 
 _KNOWN: dict[str, Callable[[Any, State, Read], Pages]] = {
-    "BufferShuffledExamplesIterable": tables.shuffled,
+    buffer.KIND: buffer.pages,
     "FormattedExamplesIterable": tables.formatted,
     "HorizontallyConcatenatedMultiSourcesExamplesIterable": tables.side_by_side,
     "RebatchedArrowExamplesIterable": tables.rebatched,
@@ -74,6 +73,9 @@ class Run(Link):
         if formatter and formatter.reads_tables:
             yield from formatter.rows(progress)
             return
+        if kind_of(self.ex_iterable) == buffer.KIND:
+            yield from buffer.rows(_source(self.ex_iterable.ex_iterable), progress)
+            return
         node = _for_stock(self.ex_iterable)
         node.load_state_dict(progress.read())
         progress.now, progress.is_stocks = partial(_live_state, node), True
@@ -94,20 +96,43 @@ class Run(Link):
         return None
 
     def _checked_progress(self) -> Progress:
-        check_layout(self._state_dict.read(), _start(self.ex_iterable))
+        state = _fitted(self.ex_iterable, self._state_dict.read())
+        if not self._state_dict.now:
+            self._state_dict.clear()
+            self._state_dict.update(state)
         return self._state_dict
 
 
-def _read(node: Any, saved: State | None) -> Pages:
+class _Repetition(Run):
+    """Stands below stock's node for `repeat`, and gives each of its passes other random crops."""
+
+    def __init__(self, ex_iterable: Any, repeater: Any) -> None:
+        super().__init__(ex_iterable)
+        self._repeater = repeater
+
+    def __iter__(self) -> Iterator[tuple[Any, Row]]:
+        run = Run(salted(self.ex_iterable, self._repeater._state_dict["repeat_index"]))
+        run._state_dict = self._state_dict
+        return iter(run)
+
+
+def _fitted(node: Any, saved: State | None) -> State:
+    """The state to read a node from. Raises if another kind of node saved it."""
     start = _start(node)
-    state = saved or start
-    check_layout(state, start)
+    if saved and kind_of(node) == buffer.KIND and "round" not in saved:
+        return buffer.start(node, saved)  # Earlier releases saved only the node below a buffer.
+    check_layout(saved or start, start)
+    return saved or start
+
+
+def _read(node: Any, saved: State | None) -> Pages:
+    state = _fitted(node, saved)
     if isinstance(node, ShardsIterable):
         return node.pages(state)
     if (formatter := _formatter(node)) and formatter.reads_tables:
         return formatter.tables(state)
     if _is_interleaving_rows(node):
-        return interleaved(node, state, _read, start["previous_states"])
+        return interleaved(node, state, _read, _start(node)["previous_states"])
     function = tables.stepped if isinstance(node, Step) else _KNOWN.get(kind_of(node))
     if function and all(below.iter_arrow for below in nodes_below(node)):
         return function(node, state, _read)
@@ -127,6 +152,8 @@ def _start(node: Any) -> State:
         return _start(node.ex_iterable)
     if (formatter := _formatter(node)) and formatter.reads_tables:
         return formatter.start(_start(formatter.below))
+    if kind_of(node) == buffer.KIND:
+        return buffer.start(node, _start(node.ex_iterable))
     node = _for_stock(node)
     node._init_state_dict()
     start: State = copied(_live_state(node))
@@ -144,14 +171,14 @@ def _live_state(node: Any) -> State:
 
 def _for_stock(node: Any) -> Any:
     """A copy of a node for stock's code to run, which reads our chains through a `Run`."""
-    twin = copy.copy(node)
-    twin._state_dict = None
-    below = [Run(n) if any(inlets_of(n)) else _for_stock(n) for n in nodes_below(node)]
-    if hasattr(node, "ex_iterables"):
-        twin.ex_iterables = below
-    elif below:
-        (twin.ex_iterable,) = below
+    twin = over(node, list(map(_source, nodes_below(node))))
+    if kind_of(node) == "RepeatExamplesIterable" and isinstance(twin.ex_iterable, Run):
+        twin.ex_iterable = _Repetition(node.ex_iterable, twin)
     return twin
+
+
+def _source(node: Any) -> Any:
+    return Run(node) if any(inlets_of(node)) else _for_stock(node)
 
 
 def _formatter(node: Any) -> Formatter | None:

@@ -1,77 +1,227 @@
-"""How many rows a chain has, and how it is divided among ranks and workers."""
+"""The chain that one pass reads: in the order of its epoch, and cut for its rank and its worker.
+
+`datasets` divides a chain by whole shards. One whose samples are all counted is divided here, into
+equal shares for ranks and whole batches for workers.
+"""
 
 import sys
-import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
-from .inlet import ShardsIterable, inlets_of, nodes_below
+import numpy as np
+
+from ..._errors import logger
+from ..._order.epoch import ROUND, Cut, Division
+from ..._stream.stream import Stream
+from .. import internals
+from .inlet import ShardsIterable, inlets_of, nodes_below, nodes_of, over, with_inlets, with_streams
+from .parts import (
+    FILTERS,
+    REORDERING,
+    ROW_BY_ROW,
+    SKIP,
+    TAKE,
+    Whole,
+    by_count,
+    holds_out,
+    is_endless,
+    resolved,
+)
 from .steps import kind_of
 
-# These give as many rows as the nodes below them, unless they work on batches.
-_KEEP_COUNT = {
-    "Align",
-    "BufferShuffledExamplesIterable",
-    "Cast",
-    "FormattedExamplesIterable",
-    "InterleavedShardsExamplesIterable",
-    "MappedExamplesIterable",
-    "RebatchedArrowExamplesIterable",
-    "Rename",
-    "Run",
-    "SelectColumnsIterable",
-    "VerticallyConcatenatedMultiSourcesExamplesIterable",
-}
+Worker = tuple[int, int]
+"""Its number, and the number of workers."""
+Finish = Callable[[Any, Any, int], Any]
+"""Has `datasets` order a chain for an epoch, split it as `split_dataset_by_node` asked, and add the
+node that formats. Takes the chain, the split and the epoch."""
+
+
+def for_pass(chain: Any, epoch: int, nodes: Any, worker: Worker | None, finish: Finish) -> Any:
+    """`nodes` is what `split_dataset_by_node` asked for. None comes back for an idle worker."""
+    has_counts = is_counted(chain)
+    if nodes and has_counts:
+        chain, nodes = for_rank(chain, nodes.rank, nodes.world_size), None
+    if nodes or worker or _would_count_other_rows(chain, epoch):
+        chain = resolved(chain, everywhere=not nodes)
+    if worker and has_counts:
+        chain = _for_worker(chain, *worker)
+    if _is_in_step(chain):
+        chain = with_inlets(chain, lambda inlet: inlet.over(inlet.stream, is_in_step=True))
+    if epoch:
+        with suppress(internals.find("iterable_dataset:DataSourcesShufflingDisallowed")):
+            chain = chain.shuffle_data_sources(np.random.default_rng(epoch))
+        chain = _reseeded(chain, epoch, is_epoch=True)
+    chain = finish(chain, nodes, 0)
+    if worker and not has_counts:
+        chain = _by_shards(resolved(chain), *worker)
+    return _reseeded(chain, worker[0], is_epoch=False) if worker and chain else chain
+
+
+def in_first_order(
+    chain: Any, epoch: int, nodes: Any, worker: Worker | None, finish: Finish
+) -> Any:
+    """`for_pass` as version 1 of the order had it, in which `datasets` did all the dividing."""
+    chain = finish(with_streams(chain, Stream.in_first_order), nodes, epoch)
+    if worker and (chain := _by_shards(chain, *worker)):
+        return internals.find("iterable_dataset:shift_ex_examples_rngs")(chain, worker[0])
+    return chain
+
+
+def is_counted(chain: Any) -> bool:
+    def allows(node: Any) -> bool:
+        if nodes_below(node):
+            # Datasets that lie side by side cannot be cut each by itself.
+            return not kind_of(node).startswith("Horizontally")
+        return isinstance(node, ShardsIterable) and node.stream.options.is_planned
+
+    return all(map(allows, nodes_of(chain))) and not is_stored(chain)
+
+
+def is_stored(chain: Any) -> bool:
+    """`push_to_hub` calls `shard` to make files, which are no ranks and must get no padding."""
+    return any(getattr(node, "is_stored", False) for node in nodes_of(chain))
 
 
 def row_count(node: Any) -> int | None:
+    """The number of rows, where that is known without reading them."""
     if isinstance(node, ShardsIterable):
-        stream = node.stream
-        return None if node.skips and not stream.refills else stream.row_count
+        return node.stream.row_count
+    if kind_of(node) in (TAKE, SKIP):
+        return row_count(part) if (part := by_count(node)) else None
     counts = list(map(row_count, nodes_below(node)))
     if None in counts or getattr(node, "batched", False) or getattr(node, "drop_last_batch", False):
         return None
-    count = sum(filter(None, counts))
-    if kind_of(node) == "StepExamplesIterable":
-        return len(range(node.offset, count, node.step))
-    return count if kind_of(node) in _KEEP_COUNT else None
+    return sum(filter(None, counts)) if kind_of(node) in ROW_BY_ROW | REORDERING else None
 
 
-_ALREADY_SPLIT = "The stream is already one rank's share, through `rank` and `world_size`"
+def rows_of_all_ranks(chain: Any, own: int) -> int:
+    """Without the padding if that is one row, and sure to be the very last of the last rank."""
+    stream = next(inlets_of(chain)).stream
+    padded = own * stream.division.world_size
+    ends_in_padding = by_count(chain) and not stream.options.bucket_by
+    return padded - 1 if ends_in_padding and padded - 1 == stream.total else padded
 
 
-def refuse_split_by_node(chain: Any) -> None:
-    if _is_ranked(chain):
-        raise ValueError(f"{_ALREADY_SPLIT}. Remove either those options or split_dataset_by_node.")
+# Ranks
 
 
-def warn_of_shard(chain: Any) -> None:
-    if _is_ranked(chain):
-        _warn("`shard`, which Accelerate and Trainer call, keeps only a part of it")
+def for_rank(chain: Any, rank: int, world_size: int) -> Any:
+    def divided(node: Any) -> Any:
+        if isinstance(node, ShardsIterable):
+            return node.over(node.stream.for_rank(rank, world_size))
+        if isinstance(node, Whole):
+            return node.every(world_size, rank)
+        node = over(node, list(map(divided, nodes_below(node))))
+        if getattr(node, "split_when_sharding", False):
+            node.n = Division(rank, world_size).size(node.n)
+        return node
+
+    if not 0 <= rank < world_size:
+        raise ValueError(f"There is no share {rank} among {world_size}, which count from 0")
+    return divided(resolved(chain, everywhere=False)) if world_size > 1 else chain
 
 
-def warn_of_accelerate(dataset: Any) -> None:
-    """Accelerate's loader calls `set_epoch` as it starts, and is then the active one."""
-    if "accelerate" not in sys.modules or not _is_ranked(dataset._ex_iterable):
+def refuse_second_split(chain: Any, splitter: str, is_split_by_node: bool = False) -> None:
+    streams = [inlet.stream for inlet in inlets_of(chain)]
+    if any(stream.options.world_size > 1 for stream in streams):
+        first = "`rank` and `world_size`"
+    elif is_split_by_node:
+        first = "`split_dataset_by_node`"
+    elif any(stream.ranks.world_size > 1 for stream in streams):
+        first = "the first `shard`"
+    else:
         return
-    from accelerate.data_loader import DataLoaderDispatcher, IterableDatasetShard
-    from accelerate.state import GradientState
+    raise ValueError(
+        f"The stream is already one rank's share, and {splitter} would split it again, so that "
+        f"many samples were never seen. Remove {first}."
+    )
+
+
+def refuse_split_by_accelerate(dataset: Any, chain: Any, is_split_by_node: bool) -> None:
+    """Accelerate's loader calls `set_epoch` as it starts, and is then the active one."""
+    if "accelerate" not in sys.modules:
+        return
+    from accelerate.data_loader import DataLoaderDispatcher
+    from accelerate.state import GradientState, PartialState
 
     loader = GradientState().active_dataloader
     read = getattr(loader, "dataset", None)
-    if isinstance(read, IterableDatasetShard) and read.dataset is dataset:
-        _warn("Accelerate keeps only a part of it in each process")
-    is_dispatched = isinstance(loader, DataLoaderDispatcher) and loader.state.num_processes > 1
-    if is_dispatched and read is dataset:
-        _warn("Accelerate reads only the first rank's, and deals that out to all")
+    is_wrapped = getattr(read, "dataset", None) is dataset
+    # Any other loader has called `shard`, which was the first split or has raised already.
+    splits = is_split_by_node or issubclass(type(loader), DataLoaderDispatcher)
+    if (is_wrapped or (read is dataset and splits)) and PartialState().num_processes > 1:
+        refuse_second_split(chain, "Accelerate or Trainer", is_split_by_node)
 
 
-def _is_ranked(chain: Any) -> bool:
-    return any(inlet.stream.division.world_size > 1 for inlet in inlets_of(chain))
+def _is_in_step(chain: Any) -> bool:
+    """Whether all ranks have read equally many samples whenever they have had equally many rows."""
+
+    def may_drop(node: Any) -> bool:
+        function = getattr(getattr(node, "function", None), "__module__", None) or ""
+        is_users_batch = getattr(node, "batched", False) and not function.startswith("datasets.")
+        return is_users_batch or kind_of(node) in {*FILTERS, "Without"}
+
+    return not any(map(may_drop, nodes_of(chain)))
 
 
-def _warn(cause: str) -> None:
-    warnings.warn(
-        f"{_ALREADY_SPLIT}, and {cause}: many samples are never seen. Remove `rank` and "
-        "`world_size`, and keep `shuffle`.",
-        stacklevel=4,
-    )
+# Workers
+
+
+def _for_worker(chain: Any, number: int, count: int) -> Any:
+    # Unequal shares would tilt a mixture, and an endless loader would favour the smaller ones.
+    is_mixture = any(hasattr(node, "stopping_strategy") for node in nodes_of(chain))
+
+    def divided(node: Any, is_repeated: bool) -> Any:
+        is_repeated = is_repeated or is_endless(node)
+        if isinstance(node, ShardsIterable):
+            unit = node.stream.options.batch_size or (1 if is_mixture else ROUND)
+            return node.over(node.stream.cut(Cut(number, count, 1 if is_repeated else unit)))
+        if isinstance(node, Whole):
+            return node.every(count, number)
+        node = over(node, [divided(below, is_repeated) for below in nodes_below(node)])
+        if kind_of(node) in (TAKE, SKIP):
+            unit = next(inlets_of(node)).stream.options.batch_size or ROUND
+            node.n = len(range(*Cut(number, count, unit).bounds(node.n)))
+        return node
+
+    return divided(chain, False)
+
+
+def _by_shards(chain: Any, number: int, count: int) -> Any:
+    if number == chain.num_shards:
+        logger.warning(
+            "%d of the %d workers have no shard to read. With the option `shuffle` or "
+            "`batch_size`, any number of workers can share the shards.",
+            *(count - number, count),
+        )
+    is_idle = number >= chain.num_shards
+    return None if is_idle else chain.shard_data_sources(count, number, contiguous=False)
+
+
+# Epochs
+
+
+def _would_count_other_rows(chain: Any, epoch: int) -> bool:
+    """Whether `take` and `skip` need replacing even for one reader."""
+
+    def is_reason(node: Any) -> bool:
+        if not isinstance(node, ShardsIterable):
+            return bool(epoch) and kind_of(node) in REORDERING
+        stream, total = node.stream, node.stream.total or 0
+        is_padded = stream.division.remainder == "pad" and total % stream.division.world_size
+        return bool((epoch and stream.options.shuffle) or stream.options.bucket_by or is_padded)
+
+    return any(map(is_reason, nodes_of(chain)))
+
+
+def _reseeded(node: Any, value: int, is_epoch: bool) -> Any:
+    """Gives each random node another seed, except below a node that counts the rows."""
+    if holds_out(node):
+        return node
+    if isinstance(node, ShardsIterable):
+        follows = is_epoch and not node.is_pinned
+        return node.over(replace(node.stream, epoch=value)) if follows else node
+    node = over(node, [_reseeded(below, value, is_epoch) for below in nodes_below(node)])
+    return node.shift_rngs(value) if hasattr(node, "shift_rngs") else node

@@ -1,11 +1,13 @@
-"""A stream's state: plain JSON, nested as the nodes of its chain are."""
+"""A stream's state. That of its chain is plain JSON, nested as the nodes are."""
 
+import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from ..._stream.checkpoint import STATE_VERSION, check_version
 from ..._stream.resume import SavedWorker
 
 State = dict[str, Any]
@@ -26,6 +28,34 @@ Read = Callable[[Any, State | None], Pages]
 """The pages of a node, from a state or from its start."""
 
 
+class Beginning(NamedTuple):
+    """Where a pass begins. A dataset hands its own on to those that are derived from it."""
+
+    epoch: int = 0
+    chain: str = "null"
+    """The state that was loaded, as text."""
+    resumes: bool = True
+    """False once the loaded state, or the `resume` option, has been used."""
+    nodes: int = 1
+    """The number among which `split_dataset_by_node` has split the dataset."""
+
+    def as_state(self) -> State:
+        """The chain's part is one value, so that the keys never change. PyTorch's distributed
+        checkpoints load only the keys that a fresh state has, and take each from any rank."""
+        return {"version": STATE_VERSION, "epoch": self.epoch, "examples_iterable": self.chain}
+
+    @staticmethod
+    def of_state(state: Any) -> "Beginning":
+        if not _is_of_dataset(state):
+            raise ValueError(
+                f"This is not the `state_dict()` of a stream: {state!r:.200}. That of a "
+                "StatefulDataLoader goes to the loader's own `load_state_dict`."
+            )
+        check_version({"version": STATE_VERSION, **state})
+        chain = state["examples_iterable"]  # Earlier releases saved it as it is, and not as text.
+        return Beginning(int(state["epoch"]), chain if isinstance(chain, str) else as_text(chain))
+
+
 class Progress(dict[str, Any]):
     """A live state, which is worked out only when `datasets` copies or pickles it.
 
@@ -41,10 +71,6 @@ class Progress(dict[str, Any]):
 
     def read(self) -> State:
         return self.now() if self.now else dict(self) or self._start()
-
-    @property
-    def has_begun(self) -> bool:
-        return bool(self.now or len(self))
 
     def follow(self, page: Page) -> None:
         """Moves past a page that is being handed out."""
@@ -73,6 +99,10 @@ def copied(state: Any) -> Any:
     return {key: copied(item) if isinstance(item, _NESTED) else item for key, item in items}
 
 
+def as_text(state: Any) -> str:
+    return json.dumps(state and copied(state), default=lambda number: number.tolist())
+
+
 def deferred(state: Any) -> Any:
     """A copy of a state, in which our positions are still not worked out."""
     if isinstance(state, Progress):
@@ -87,11 +117,12 @@ def check_layout(saved: State, start: State) -> None:
     if _is_of_inlet(saved) and _is_of_inlet(start):
         return
     lists = [key for key in ("ex_iterables", "previous_states") if key in start]
-    is_alike = saved.keys() == start.keys() and saved.get("type") == start.get("type")
+    is_alike = saved.keys() == start.keys()
+    is_alike &= all(saved.get(key) == start.get(key) for key in ("type", "size"))
     if not is_alike or any(len(saved[key]) != len(start[key]) for key in lists):
         raise ValueError(
             "The state was saved by another builder, or with other steps after loading. "
-            "Build the dataset as it was built then, or start the epoch anew."
+            "Build the dataset as it was built then, and load the state after the last step."
         )
 
 
@@ -99,8 +130,7 @@ def inlet_states(state: Any) -> list[State | None]:
     """The states of our inlets inside a dataset's state, in the order of the chain.
 
     Each resumes right after the rows that the dataset had handed out. Only steps that hold rows
-    back make it inexact: a batched `map` repeats its batch, and a shuffle buffer is lost. The first
-    release wrote None for a dataset of a mixture that had not started.
+    back make it inexact, such as a batched `map`. None stands for one that had not started.
     """
     if isinstance(state, list):
         return [found for item in state for found in (inlet_states(item) if item else [None])]
@@ -110,21 +140,27 @@ def inlet_states(state: Any) -> list[State | None]:
         return [state]
     keys = "previous_state", "previous_states", "examples_iterable", "ex_iterables", "tables"
     below = next((state[key] for key in keys if state.get(key)), None)
-    if isinstance(below, dict) and below.get("version") == 1:
-        # The first release counted here the rows that it had handed out since that checkpoint.
-        rows = state.get("rows", 0) + state.get("num_chunks_since_previous_state", 0)
-        return [{**below, "rows": below["rows"] + rows}]
+    rows = state.get("rows", 0) + state.get("num_chunks_since_previous_state", 0)
+    if rows and isinstance(below, dict) and _is_of_inlet(below):
+        return [{**below, "rows_since": rows}]
     return inlet_states(below)
 
 
 def _is_of_inlet(state: State) -> bool:
-    return "version" in state
+    return "order_version" in state
 
+
+def _is_of_dataset(state: Any) -> bool:
+    return isinstance(state, Mapping) and state.keys() >= {"examples_iterable", "epoch"}
+
+
+# The `resume` option
 
 # The steps that count rows or passes, by the key under which their state keeps that count.
 _COUNTING_STEPS = {
     "skipped": "`skip`",
     "taken": "`take`",
+    "round": "the method `shuffle()`",
     "repeat_index": "`repeat()`",
     "stepped": "a `split_dataset_by_node` that takes every n-th row",
 }
@@ -134,13 +170,7 @@ def saved_workers(states: Sequence[Mapping[str, Any]] | None) -> list[list[Saved
     """The workers of each process."""
     processes = []
     for number, state in enumerate(states or ()):
-        if state.get("_steps_since_snapshot"):
-            raise ValueError(
-                f"resume[{number}] was saved between two snapshots of its workers, so its last "
-                "batches would come again. Leave `snapshot_every_n_steps` at 1, or save at a "
-                "multiple of it."
-            )
-        processes.append(list(map(_worker, _dataset_states(state))))
+        processes.append(list(map(_worker, _dataset_states(state, f"resume[{number}]"))))
         if not processes[-1]:
             raise ValueError(
                 f"resume[{number}] is not the `state_dict()` of a stream or of a StatefulDataLoader"
@@ -148,33 +178,42 @@ def saved_workers(states: Sequence[Mapping[str, Any]] | None) -> list[list[Saved
     return processes
 
 
-def _dataset_states(state: Any) -> Iterator[Mapping[str, Any]]:
+def _dataset_states(state: Any, name: str) -> Iterator[Beginning]:
     """A loader's state holds that of its dataset, or one for each of its workers."""
-    if isinstance(state, Mapping) and state.keys() >= {"examples_iterable", "epoch"}:
-        yield state
+    if _is_of_dataset(state):
+        yield Beginning.of_state(state)
     elif isinstance(state, Mapping):
+        if state.get("_steps_since_snapshot"):
+            raise ValueError(
+                f"{name} was saved between two snapshots of its workers, so its last batches would "
+                "come again. Leave `snapshot_every_n_steps` at 1, or save at a multiple of it."
+            )
         for key in sorted(state, key=lambda key: (len(str(key)), str(key))):
-            yield from _dataset_states(state[key])
+            yield from _dataset_states(state[key], name)
+    elif isinstance(state, list | tuple):
+        for item in state:
+            yield from _dataset_states(item, name)
 
 
-def _worker(state: Mapping[str, Any]) -> SavedWorker:
-    chain = state["examples_iterable"]
+def _worker(saved: Beginning) -> SavedWorker:
+    chain = json.loads(saved.chain)
     if step := next(_counting_steps(chain), None):
         raise ValueError(
             f"resume holds a stream that went through {step}, which would count anew and so pick "
             "other rows. Resume it with load_state_dict, on the same number of ranks and workers."
         )
-    return SavedWorker(state["epoch"], inlet_states(chain) if chain else [None])
+    return SavedWorker(saved.epoch, inlet_states(chain) if chain else [None])
 
 
 def _counting_steps(state: Any) -> Iterator[str]:
     """The steps in a chain's state that count the rows of our streams."""
     if isinstance(state, dict):
-        if "version" in state:  # This is a stream's own state, below all steps.
+        if _is_of_inlet(state):
+            yield from ["`take` or `skip`"] if state.get("parts") else []
             return
         for key, step in _COUNTING_STEPS.items():
             if key in state and inlet_states(state.get("examples_iterable")):
                 yield step
     for below in state.values() if isinstance(state, dict) else state or ():
-        if isinstance(below, dict | list):
+        if isinstance(below, _NESTED):
             yield from _counting_steps(below)

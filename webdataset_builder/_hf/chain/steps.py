@@ -361,14 +361,19 @@ def is_finished(value: Any, feature: Any) -> bool:
 
 def _decoded(rows: Rows, decoder: Decoder) -> Iterator[tuple[Any, Row]]:
     """One row at a time, since the state of the nodes below follows what is taken from them."""
-    last = None
+    last, owed = None, 0
     for key, given in rows:
         for row in decoder.kept_rows([given]) if decoder.media else [given]:
             if not isinstance(row, Skipped):
                 last = dict(row)
+                yield from ((key, dict(last)) for _ in range(owed))
                 yield key, row
-            elif last and row.refills:
+                owed = 0
+            elif last and row.is_like_last and row.refills:
                 yield key, dict(last)
+            else:
+                owed += row.refills
+    yield from ((0, dict(last)) for _ in range(owed) if last)
 
 
 def cast_value(value: Any, feature: Any) -> Any:

@@ -4,24 +4,20 @@ Stock's nodes keep their state by whole tables. Each function here gives the row
 node, and states in its layout. It reads the nodes below through `read`.
 """
 
-import copy
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import chain, count, islice, zip_longest
+from itertools import chain, count, zip_longest
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from ..._columns.late import late_columns, with_late
-from ..._columns.take import take_each
 from ..rows.late import declared_table
 from ..rows.values import without_context
+from .inlet import salted
 from .states import Page, Pages, Read, State
 from .steps import cast_table
-
-SHUFFLED_AT_ONCE = 8 << 20
 
 Nest = Callable[[State, int], State]
 """A node's state, from that of the node below and a number of rows."""
@@ -145,34 +141,11 @@ def repeated(node: Any, state: State, read: Read) -> Pages:
     first = state["repeat_index"]
     for number in count(first) if node.num_times is None else range(first, node.num_times):
         page = None
-        for page in read(node.ex_iterable, start):
+        for page in read(salted(node.ex_iterable, number), start):
             yield _nested(page, partial(nest, number))
         if page is None and start is None:
             return
         start = None
-
-
-def shuffled(node: Any, state: State, read: Read) -> Pages:
-    """Whenever the buffer is full, a random half of it leaves. Stock's copies it many times."""
-    generator, size = copy.deepcopy(node.generator), node.buffer_size
-    held: list[pa.Table] = []
-    length = 0
-    for page in chain(read(node.ex_iterable, state), [None]):
-        if page:
-            held.append(page.table)
-            length, state = length + len(page.table), end_of(page)
-        if length >= size or (length and not page):
-            buffer, order = stacked(held), generator.permutation(length)
-            length = size // 2 if page else 0
-            step = max(1, len(order) * SHUFFLED_AT_ONCE // (buffer.nbytes + 1))
-            leaving, staying = (
-                [rows[start : start + step] for start in range(0, len(rows), step)]
-                for rows in np.split(order, [len(order) - length])
-            )
-            tables = take_each(buffer, leaving + staying)
-            yield from (whole(table, state) for table in islice(tables, len(leaving)))
-            held = list(tables)
-            del buffer
 
 
 def rebatched(node: Any, state: State, read: Read) -> Pages:

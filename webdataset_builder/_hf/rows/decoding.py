@@ -61,6 +61,8 @@ class Skipped(NamedTuple):
     """Stands for a row that is left out because its media are corrupt."""
 
     refills: bool
+    is_like_last: bool
+    """Whether the last row that was kept is of a batch of the same aspect, and so can stand in."""
 
 
 class Decoder:
@@ -81,6 +83,7 @@ class Decoder:
         self._drawing = {n: _is_random(f) for n, f in self.media.items() if has_keywords(f)}
         self._ahead = Ahead(_foreseen_size, _decoded_size)
         self._draws_so_far = 0
+        self._last_kept: Row = {}
         self._sound_demand = dict.fromkeys(self.media, 0.0)
 
     def rows(self, rows: list[Row]) -> Generator[Row, None, None]:
@@ -102,7 +105,16 @@ class Decoder:
         with closing(self.rows(rows)) as decoded:
             for row, given in zip(decoded, rows, strict=True):
                 lost = [given[n] for n in self._present(row) if row[n] is None and given[n]]
-                yield Skipped(Encoded.of(lost[0]).context.refills) if lost else row
+                if lost:
+                    context = Encoded.of(lost[0]).context
+                    yield Skipped(context.refills, context.aspect == self._last_aspect())
+                else:
+                    self._last_kept = given
+                    yield row
+
+    def _last_aspect(self) -> float | None:
+        values = (self._last_kept.get(name) for name in self.media)
+        return next((v.context.aspect for v in values if isinstance(v, Encoded)), None)
 
     def batch(self, batch: Row) -> Row:
         """The batch's columns of media, each decoded at once."""

@@ -1,0 +1,203 @@
+"""`take` and `skip`, so that each gives the same rows in every epoch and on any layout.
+
+Stock's nodes count whatever rows reach them. Under workers or in another order those are other
+rows, and a part that was held out is trained on. So before a chain is divided or reordered, each
+such node is replaced by the quickest of three things that keep its rows.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ..._tar.buffers import Ints
+from ..._tar.keys import KEY, URL
+from .. import internals
+from ..rows.values import Row
+from .inlet import ShardsIterable, inlets_of, nodes_below, over, with_inlets, with_streams
+from .run import Run
+from .steps import Link, Step, kind_of
+
+TAKE, SKIP = "TakeExamplesIterable", "SkipExamplesIterable"
+CONCATENATION = "VerticallyConcatenatedMultiSourcesExamplesIterable"
+FILTERS = {"ColumnFilter", "FilteredExamplesIterable"}
+REORDERING = {"BufferShuffledExamplesIterable", "InterleavedShardsExamplesIterable", CONCATENATION}
+_REBATCHING = "RebatchedArrowExamplesIterable"
+_DECODING = {"Align", "Cast", "FormattedExamplesIterable"}
+_CHANGING_COLUMNS = {"Rename", "WithoutLate", "SelectColumnsIterable"}
+# These make one row of each row, unless they work on batches or skip corrupt media.
+ROW_BY_ROW = {*_DECODING, *_CHANGING_COLUMNS, _REBATCHING, "MappedExamplesIterable"}
+_KEEPING_KEYS = {*_DECODING, *FILTERS, *REORDERING, _REBATCHING, SKIP, "Without"}
+
+Sample = tuple[str, str]
+"""A shard's URL and a key."""
+
+
+def resolved(node: Any, everywhere: bool = True, is_one_shard: bool = False) -> Any:
+    """The chain without the nodes that count. Those of an endless stream hold nothing out.
+
+    Unless `everywhere`, the nodes stay that came after `split_dataset_by_node`, and count for it.
+    """
+    kind = kind_of(node)
+    if isinstance(node, Whole):
+        return Whole(node.ex_iterable, is_one_shard)
+    if not (holds_out(node) and (everywhere or node.split_when_sharding)):
+        # A concatenation reads each shard of its parts by itself.
+        is_one_shard = is_one_shard or kind == CONCATENATION
+        return over(node, [resolved(n, everywhere, is_one_shard) for n in nodes_below(node)])
+    if chain := by_count(node):
+        return chain
+    if kind == SKIP and (keys := _keys_only(node.ex_iterable)):
+        return _without(resolved(node.ex_iterable, everywhere, is_one_shard), keys, node.n)
+    return _whole(node, is_one_shard)
+
+
+def holds_out(node: Any) -> bool:
+    is_counting = kind_of(node) in (TAKE, SKIP) and any(inlets_of(node))
+    return is_counting and not is_endless(node.ex_iterable)
+
+
+def is_endless(node: Any) -> bool:
+    if isinstance(node, ShardsIterable):
+        return node.stream.options.repeat
+    if kind_of(node) == TAKE:
+        return False
+    below = list(map(is_endless, nodes_below(node)))
+    if getattr(node, "stopping_strategy", None) == "first_exhausted":
+        return all(below)
+    return any(below) or (kind_of(node) == "RepeatExamplesIterable" and node.num_times is None)
+
+
+def _maps_rows(node: Any) -> bool:
+    """Whether it makes one row of each row, and the same one wherever that row stands."""
+    if any(getattr(node, name, False) for name in ("batched", "drop_last_batch", "with_indices")):
+        return False
+    skips = any(inlet.skips for inlet in inlets_of(node))
+    return kind_of(node) in ({*_CHANGING_COLUMNS, _REBATCHING} if skips else ROW_BY_ROW)
+
+
+# Where the samples are counted, the stream reads just those of the part.
+
+
+def by_count(node: Any) -> Any:
+    """The chain over a stream that does its `take` and `skip`, or None if it cannot."""
+    if isinstance(node, ShardsIterable):
+        is_known = node.stream.row_count is not None and not (node.skips or node.stream.earlier)
+        return node if is_known else None
+    is_counting = kind_of(node) in (TAKE, SKIP)
+    if not (below := (is_counting or _maps_rows(node)) and by_count(node.ex_iterable)):
+        return None
+    if not is_counting:
+        return over(node, [below])
+    first, last = (0, node.n) if kind_of(node) == TAKE else (node.n, None)
+    return with_streams(below, lambda stream: stream.rows(first, last))
+
+
+# Otherwise `skip` finds the keys of its rows, and drops those samples wherever they come.
+
+
+class Without(Step):
+    """Stands right above an inlet."""
+
+    def __init__(self, ex_iterable: Any, samples: set[Sample]) -> None:
+        super().__init__(ex_iterable)
+        self._samples = samples
+
+    def __iter__(self) -> Iterator[tuple[Any, Row]]:
+        return (
+            (k, row) for k, row in self.ex_iterable if (row[URL], row[KEY]) not in self._samples
+        )
+
+    def apply(self, table: pa.Table) -> tuple[pa.Table, Ints | None]:
+        is_kept = np.array([sample not in self._samples for sample in _samples_in(table)])
+        return (table, None) if is_kept.all() else (table.filter(is_kept), np.flatnonzero(is_kept))
+
+
+class KeyRows(Link):
+    """Stands for a step without tables, since `.shuffle()` mixes rows and tables differently."""
+
+    def __iter__(self) -> Iterator[tuple[Any, Row]]:
+        for _, table in self.ex_iterable.iter_arrow():
+            yield from ((0, {URL: url, KEY: key}) for url, key in _samples_in(table))
+
+    def _init_state_dict(self) -> Any:
+        self._state_dict = self.ex_iterable._init_state_dict()
+        return self._state_dict
+
+
+def _keys_only(node: Any, needs_values: bool = False) -> Any:
+    """A chain that gives the same samples in the same order, with their keys. None if unsure."""
+    if isinstance(node, ShardsIterable):
+        return node if node.has_keys else None
+    kind = kind_of(node)
+    if _maps_rows(node) and kind != _REBATCHING and not needs_values:
+        below = _keys_only(node.ex_iterable)
+        return KeyRows(below) if below and below.iter_arrow and not node.iter_arrow else below
+    has_keys = kind not in _DECODING or {URL, KEY} <= set(node.features or (URL, KEY))
+    if kind not in _KEEPING_KEYS or getattr(node, "with_indices", False) or not has_keys:
+        return None
+    below = [_keys_only(n, needs_values or kind in FILTERS | _DECODING) for n in nodes_below(node)]
+    return over(node, below) if all(below) else None
+
+
+def _without(chain: Any, keys: Any, count: int) -> Any:
+    run = Run(keys)
+    run._init_state_dict()
+    rows = KeyRows(run) if run.iter_arrow else run
+    samples = {(row[URL], row[KEY]) for _, row in islice(rows, count)}
+
+    def above(inlet: ShardsIterable) -> Without:
+        stream = replace(inlet.stream, held_out=(*inlet.stream.held_out, count))
+        # In another epoch's order, a rank would read what the other ranks have held out.
+        return Without(inlet.over(stream, is_pinned=stream.ranks.world_size > 1), samples)
+
+    return with_inlets(chain, above)
+
+
+def _samples_in(table: pa.Table) -> Iterator[Sample]:
+    return zip(table[URL].to_pylist(), table[KEY].to_pylist(), strict=True)
+
+
+# As a last resort, each worker reads the whole part and keeps every n-th row.
+
+
+class Whole(Step):
+    def __init__(self, ex_iterable: Any, is_one_shard: bool) -> None:
+        super().__init__(ex_iterable)
+        self._is_one_shard = is_one_shard
+
+    @property
+    def num_shards(self) -> Any:
+        return 1 if self._is_one_shard else self.ex_iterable.num_shards
+
+    @property
+    def is_typed(self) -> Any:
+        return self.ex_iterable.is_typed
+
+    @property
+    def features(self) -> Any:
+        return self.ex_iterable.features
+
+    def __iter__(self) -> Iterator[tuple[Any, Row]]:
+        yield from self.ex_iterable
+
+    def apply(self, table: pa.Table) -> tuple[pa.Table, None]:
+        return table, None
+
+    def shard_data_sources(self, num_shards: int, index: int, contiguous: bool = True) -> Any:
+        return self.every(min(num_shards, self.num_shards), index)
+
+    def every(self, step: int, first: int) -> Any:
+        if first >= step:
+            return internals.find(f"iterable_dataset:{TAKE}")(self, 0)
+        return internals.find("iterable_dataset:StepExamplesIterable")(self, step, first)
+
+
+def _whole(node: Any, is_one_shard: bool) -> Any:
+    """Steps that map rows move above it, so that a worker does them only for its own rows."""
+    if _maps_rows(step := node.ex_iterable):
+        return over(step, [_whole(over(node, [step.ex_iterable]), is_one_shard)])
+    return Whole(node, is_one_shard)
