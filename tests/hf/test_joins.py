@@ -32,13 +32,6 @@ def test_steps_after_a_join_of_other_fields(tmp_path, streaming, join, fields):
         assert_same(found, [rows[key] for key in keys(found)])
 
 
-def test_a_join_keeps_the_json_keys_of_its_first_stream_as_stock_does(tmp_path):
-    first = ours(shard(tmp_path, "a", ["json"], 1, json=b'{"a": [{"x": 1}]}'), streaming=True)
-    second = ours(shard(tmp_path, "b", ["json"], 1, json=b'{"b": 2}'), streaming=True)
-    found = [row["json"] for row in concatenate_datasets([first, second]).shuffle(seed=0)]
-    assert sorted(found, key=str) == [{"a": None}, {"a": [{"x": 1}]}]
-
-
 @pytest.mark.parametrize("count", [2, 7])
 def test_the_shorter_side_is_padded(tmp_path, count):
     first = ours(shard(tmp_path, "a", ["cls", "png"]), streaming=True)

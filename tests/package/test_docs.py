@@ -11,7 +11,7 @@ import pytest
 import webdataset_builder
 from tests.corpora.layouts import img2dataset
 from tests.servers import serve_hub
-from tests.support import image_bytes, text_members, write_tar
+from tests.support import image_bytes, sound_bytes, text_members, write_tar
 from webdataset_builder._cli.main import main
 from webdataset_builder._options import OPTION_NAMES
 
@@ -40,6 +40,18 @@ def write_clips():
     write_tar(Path("clips/0.tar"), {f"{n}.mp4": Path("clip.mp4").read_bytes() for n in range(3)})
 
 
+def write_media():
+    sizes = [(40, 40), (50, 30), (30, 50)] * 4
+    pairs = {
+        f"{n}.{field}": image_bytes(n, size, format, mode)
+        for n, size in enumerate(sizes)
+        for field, format, mode in [("jpg", "JPEG", "RGB"), ("mask.png", "PNG", "P")]
+    }
+    write_tar(Path("masks/0.tar"), pairs)
+    sounds = {f"{n}.flac": sound_bytes(n, 3000 * (1 + n % 3), 24_000) for n in range(12)}
+    write_tar(Path("speech/0.tar"), sounds)
+
+
 @pytest.mark.parametrize(
     "page",
     [
@@ -52,6 +64,8 @@ def write_clips():
 def test_python_examples_run(page, scratch):
     if "clips/" in page.read_text():
         write_clips()
+    if "speech/" in page.read_text():
+        write_media()
     if "img2dataset/" in page.read_text():
         img2dataset(Path("img2dataset"))
     namespace = {"__name__": "example"}

@@ -18,7 +18,7 @@ from .._columns.types import MEDIA_STORAGE
 from .._index.references import embedded
 from .._tar.keys import KEY, URL
 from . import internals
-from .features.base import Json, Origin, Tokens, leaves, map_leaves, recast, source_of
+from .features.base import Json, Origin, Tokens, holds_json, leaves, map_leaves, recast, source_of
 from .features.media import Image, OurMedia, original_of
 from .features.schemas import (
     adopt,
@@ -29,6 +29,7 @@ from .features.schemas import (
     with_keywords,
 )
 from .internals import Stock, Wrappers
+from .json_casts import with_common_json, with_json
 from .rows.decoding import ROWS_AT_ONCE, Decoder, encoded_rows
 from .rows.tensors import ARRAY_FORMATS, Tensors, on_own_device
 from .rows.values import Row, change_media, holds_media, json_as_text, map_media
@@ -74,7 +75,7 @@ class Features(datasets.Features):
 
 def _holds_only_media(feature: Any) -> bool:
     """JSON beside media in one column is left to `datasets`, which decodes both."""
-    return holds_media(feature) and not any(isinstance(f, datasets.Json) for f in leaves(feature))
+    return holds_media(feature) and not holds_json(feature)
 
 
 def _handing_down(name: str) -> Callable[..., Any]:
@@ -93,11 +94,20 @@ class Dataset(datasets.Dataset):
 
     _fingerprint: str
 
-    cast_column = _handing_down("cast_column")
     flatten = _handing_down("flatten")
     rename_column = _handing_down("rename_column")
     rename_columns = _handing_down("rename_columns")
     select_columns = _handing_down("select_columns")
+
+    @wraps(datasets.Dataset.cast)
+    def cast(self, features: Any, *more: Any, **keywords: Any) -> Any:
+        return super(Dataset, with_json(self, features)).cast(features, *more, **keywords)
+
+    @wraps(datasets.Dataset.cast_column)
+    def cast_column(self, column: str, feature: Any, *more: Any, **keywords: Any) -> Any:
+        dataset = with_json(self, {column: feature})
+        cast = super(Dataset, dataset).cast_column(column, feature, *more, **keywords)
+        return _claim(cast, _origins(self.info.features))
 
     def __iter__(self) -> Iterator[Any]:
         """Stock decodes one row at a time. A user's transform may not expect threads."""
@@ -276,7 +286,12 @@ def _concatenate(stock: Stock, dsets: list[Any], *arguments: Any, **keywords: An
                     "cached column has one policy. Load them all with the same on_error, cast "
                     "another builder's dataset to the features of ours, or combine them as streams."
                 )
-            origins[name] = replace(known, grants=known.grants | origin.grants)
+            origins[name] = replace(
+                known,
+                grants=known.grants | origin.grants,
+                written=(*{*known.written, *origin.written},),
+            )
+    dsets = dsets if keywords.get("axis") else with_common_json(dsets)
     columns = {n: f for d in dsets for n, f in columns_with_keywords(d.info.features).items()}
     combined = stock([_with_keywords(d, columns) for d in dsets], *arguments, **keywords)
     return _claim(_with_keywords(combined, columns), origins)

@@ -10,6 +10,7 @@ from typing import Any
 
 import datasets
 from datasets import packaged_modules
+from datasets.arrow_dataset import update_metadata_with_features
 from datasets.builder import Key
 from datasets.data_files import DataFilesDict, DataFilesList, sanitize_patterns
 from datasets.exceptions import DatasetGenerationError
@@ -24,7 +25,7 @@ from datasets.fingerprint import Hasher
 from datasets.formatting import get_formatter
 from datasets.formatting.formatting import LazyDict, LazyRow
 from datasets.iterable_dataset import ExamplesIterable
-from datasets.table import cast_array_to_feature
+from datasets.table import InMemoryTable, cast_array_to_feature, concat_tables
 from datasets.utils.file_utils import cached_path, hash_url_to_filename
 
 __all__ = [
@@ -32,12 +33,14 @@ __all__ = [
     "DataFilesList",
     "DatasetGenerationError",
     "Hasher",
+    "InMemoryTable",
     "Key",
     "LazyDict",
     "LazyRow",
     "cached_path",
     "cast_array_to_feature",
     "cast_to_python_objects",
+    "concat_tables",
     "decode_nested_example",
     "encode_nested_example",
     "get_formatter",
@@ -46,6 +49,7 @@ __all__ = [
     "packaged_modules",
     "require_decoding",
     "sanitize_patterns",
+    "update_metadata_with_features",
 ]
 
 Stock = Callable[..., Any]

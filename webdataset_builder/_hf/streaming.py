@@ -23,6 +23,7 @@ from .chain.steps import Cast, ColumnFilter, Fold, Rename, WithoutLate, aligned,
 from .features.base import recast
 from .features.schemas import adopt, as_export, has_keywords, origin_of
 from .internals import Stock, Wrappers
+from .json_casts import cast_to_json, reading_text, with_common_json
 from .rows.late import collatable
 from .rows.values import holds_media
 from .start import Start, this_worker
@@ -134,6 +135,7 @@ class IterableDataset(datasets.IterableDataset):
 
     def _begin(self, worker: shares.Worker | None, *batching: Any) -> tuple[Run, bool]:
         """The run of a pass that begins now, and whether it is that of an idle worker."""
+        shares.refuse_broken_buckets(self._chain, self.info.features)
         beginning = self._start.use()
         own = self._run(beginning, worker, *batching)
         run = own or self._run(beginning, None)
@@ -266,12 +268,20 @@ class IterableDataset(datasets.IterableDataset):
             return without_map
         return super().decode(enable, num_threads, *more, **keywords)
 
+    def cast(self, features: Any, *more: Any, **keywords: Any) -> Any:
+        return super(IterableDataset, self._for_cast(features)).cast(features, *more, **keywords)
+
     def cast_column(self, column: str, feature: Any, *more: Any, **keywords: Any) -> Any:
         """After a `map` without features, the other columns stay unknown and as they are."""
+        stream = self._for_cast({column: feature})
         if self.info.features is not None:
-            return super().cast_column(column, feature, *more, **keywords)
-        step = Cast(self._ex_iterable, {column: feature}, None, self._token_per_repo_id)
+            return super(IterableDataset, stream).cast_column(column, feature, *more, **keywords)
+        step = Cast(stream._ex_iterable, {column: feature}, None, self._token_per_repo_id)
         return self._after(step, None)
+
+    def _for_cast(self, features: Any) -> Any:
+        names = cast_to_json(self.info.features, features)
+        return recast(self, type(self), _chain=reading_text(self._chain, names)) if names else self
 
     def remove_columns(self, column_names: str | list[str], *more: Any, **keywords: Any) -> Any:
         removed = [column_names] if isinstance(column_names, str) else column_names
@@ -296,7 +306,7 @@ class IterableDataset(datasets.IterableDataset):
         return self._after(Rename(self._ex_iterable, names, self.info.features), features)
 
     def _after(self, step: Any, features: datasets.Features | None) -> Any:
-        dataset = self.cast(features)  # `cast` hands on all settings that `datasets` has.
+        dataset = super().cast(features)  # `cast` hands on all settings that `datasets` has.
         dataset._ex_iterable = step
         dataset.__class__ = _class_for(step)
         return dataset
@@ -368,4 +378,17 @@ def _latest(beginnings: list[Beginning]) -> Beginning:
     return max(beginnings, key=lambda b: (b.epoch, b.chain != Beginning().chain, b.resumes))
 
 
-WRAPPERS = Wrappers({"iterable_dataset:IterableDataset.__init__": _choose_class})
+def _combine(stock: Stock, dsets: list[Any], *arguments: Any, **keywords: Any) -> Any:
+    """The combined stream is not told which features each of its datasets had."""
+    if any(isinstance(dataset, IterableDataset) for dataset in dsets) and not keywords.get("axis"):
+        dsets = with_common_json([dataset._resolve_features() for dataset in dsets])
+    return stock(dsets, *arguments, **keywords)
+
+
+WRAPPERS = Wrappers(
+    {
+        "iterable_dataset:IterableDataset.__init__": _choose_class,
+        "combine:_concatenate_iterable_datasets": _combine,
+        "combine:_interleave_iterable_datasets": _combine,
+    }
+)

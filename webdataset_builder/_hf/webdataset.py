@@ -4,6 +4,7 @@ import copy
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -45,6 +46,7 @@ from .features.schemas import (
     without_empty_objects,
 )
 from .install import install
+from .json_casts import as_written
 from .rows.values import as_torch
 from .user_code import user_code
 
@@ -67,7 +69,9 @@ class WebDataset(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
         self.card = copy.deepcopy(kwargs.get("info")) or datasets.DatasetInfo()
         self._is_name_due = self._may_rename = False
         # Once, and before the parent keeps its arguments: a filter may hold millions of keys.
-        super().__init__(*args, **checked(kwargs))
+        kwargs = checked(kwargs)
+        self._arguments = kwargs | {"info": self.card.copy()}
+        super().__init__(*args, **kwargs)
         if self.config.media == "reference":
             require_embedding()
         self._connect(self)
@@ -329,6 +333,11 @@ class WebDataset(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
 
     def _as_dataset(self, split: Any = "train", in_memory: bool = False) -> datasets.Dataset:
         """The parent refuses a split without rows, and with it the splits beside it."""
+        if not self._declared:
+            written = partial(as_written, type(self), self._arguments, self.info.features)
+            self.info.features = adopt(
+                self.info.features, replace(self._origin, written=(written,))
+            )
         if str(split) in self.info.splits and not self.info.splits[str(split)].num_examples:
             # Arrow cannot combine the chunks of a column that has none, if its type holds JSON.
             schema = self.info.features.arrow_schema

@@ -80,7 +80,7 @@ class Formatter:
                     yield 0, row
         if owed:
             # The first row stands in at the end, because it can be found again after a resume.
-            tables = cast(self._read(self.below, None), self._node.features)
+            tables = cast(self._read(self.below, None), self._node.features, not self._format)
             good = (row for t, _ in tables for row in rows_of(t) if isinstance(row, dict))
             first = next(good, None)
             good.close()
@@ -167,7 +167,7 @@ class Formatter:
         def nest(below: State, rows: int) -> State:
             return {"tables": below, "rows": rows, "owed": 0}
 
-        pages = cast(self._read(self.below, state["tables"]), self._node.features)
+        pages = cast(self._read(self.below, state["tables"]), self._node.features, not self._format)
         return resumable(pages, state["tables"], state["rows"], nest)
 
     def _features(self) -> Any:

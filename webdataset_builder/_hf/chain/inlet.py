@@ -13,13 +13,14 @@ import numpy as np
 import pyarrow as pa
 
 from ..._columns.late import LATE, late_columns, with_late
+from ..._columns.types import JSON
 from ..._order.epoch import Cut
 from ..._stream.checkpoint import Checkpoint
 from ..._stream.shuffle import BATCH_ASPECT
 from ..._stream.stream import Stream
 from ..._tar.keys import KEY, URL
 from .. import internals
-from ..features.base import Origin, recast
+from ..features.base import Json, Origin, recast
 from ..features.schemas import adopt, conformed
 from ..rows.late import LateNames, Merger, declared_table, packed_rows
 from ..rows.values import (
@@ -46,7 +47,7 @@ class ShardsIterable(internals.Node):
     ) -> None:
         super().__init__()
         self.stream, self.origin, self.has_tables = stream, origin, has_tables
-        self._features, self.late_names = features, LateNames()
+        self.declared, self.late_names = features, LateNames()
         self.beginning = Beginning(stream.epoch)
         """Its dataset's. `stream.epoch` stays behind where `take` or `skip` pins the order."""
         self.salts: tuple[int, ...] = ()
@@ -60,7 +61,7 @@ class ShardsIterable(internals.Node):
 
     @property
     def has_keys(self) -> bool:
-        return URL in self._features and KEY in self._features
+        return URL in self.declared and KEY in self.declared
 
     @property
     def num_shards(self) -> int:
@@ -77,7 +78,7 @@ class ShardsIterable(internals.Node):
             yield 0, without_context(declared_table(page.table))
 
     def __iter__(self) -> Iterator[tuple[int, Row]]:
-        progress, features = self._progress(), self._features
+        progress, features = self._progress(), self.declared
         for table, after in self.pages(progress.read()):
             columns = [python_values(one_array(table[name]), features[name]) for name in features]
             late = packed_rows(table if self.has_tables else declared_table(table))
@@ -89,7 +90,7 @@ class ShardsIterable(internals.Node):
                 yield 0, row if self.has_tables else json_as_text(row, features)
 
     def pages(self, state: State) -> Pages:
-        schema = self._features.arrow_schema
+        schema = self.declared.arrow_schema
         stream, options = self.stream, self.stream.options
         if state["order_version"] == 1:
             stream = stream.in_first_order()
@@ -100,7 +101,7 @@ class ShardsIterable(internals.Node):
                 epoch = self.beginning.epoch + (batch.after(1).repeats if options.repeat else 0)
                 name = " ".join(map(str, (options.seed, epoch, *self.salts)))
                 aspects = one_array(batch.table[BATCH_ASPECT]) if options.bucket_by else None
-                table = conformed(batch.table, self._features, schema)
+                table = conformed(batch.table, self.declared, schema)
                 table = with_context(table, batch.table, self.skips, stream.refills, name, aspects)
                 table = with_late(table, late_columns(batch.table))
                 yield Page(table, partial(_state_after, stream, batch.after))
@@ -142,6 +143,14 @@ class ShardsIterable(internals.Node):
         is_over = self.stream.earlier and not beginning.resumes
         stream = replace(self.stream, earlier=None, epoch=0) if is_over else self.stream
         return self.over(stream, beginning=beginning)
+
+    def with_text(self, names: list[str]) -> "ShardsIterable":
+        """A copy that reads these columns as JSON text, unless the user declared their types."""
+        reader = self.stream.reader
+        names = [] if reader.plan.selection.declared else names
+        reader = reader.with_schema(reader.plan.schema | dict.fromkeys(names, JSON))
+        declared = datasets.Features(self.declared | dict.fromkeys(names, Json()))
+        return self.over(replace(self.stream, reader=reader), declared=declared)
 
     def over(self, stream: Stream, **attributes: Any) -> "ShardsIterable":
         fresh = {"stream": stream, "_state_dict": None, "_takes_epoch": False}

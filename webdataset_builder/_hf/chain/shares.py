@@ -16,8 +16,10 @@ from ..._errors import logger
 from ..._order.epoch import ROUND, Cut, Division
 from ..._stream.stream import Stream
 from .. import internals
+from ..features.base import leaves
 from .inlet import ShardsIterable, inlets_of, nodes_below, nodes_of, over, with_inlets, with_streams
 from .parts import (
+    CONCATENATION,
     FILTERS,
     REORDERING,
     ROW_BY_ROW,
@@ -164,6 +166,43 @@ def _is_in_step(chain: Any) -> bool:
         return is_users_batch or kind_of(node) in {*FILTERS, "Without"}
 
     return not any(map(may_drop, nodes_of(chain)))
+
+
+# Buckets
+
+
+def refuse_broken_buckets(chain: Any, features: Any) -> None:
+    """With a list of sizes, rows collate only in the batches that `bucket_by` made."""
+    declared = [features, *(node.features for node in nodes_of(chain))]
+    if any(getattr(leaf, "has_sizes", False) for each in declared for leaf in leaves(each)):
+        for node in nodes_of(chain):
+            sizes = {size for below in nodes_below(node) for size in _bucket_sizes(below)}
+            if step := next(filter(None, (_breaking_step(node, size) for size in sizes)), None):
+                raise ValueError(
+                    f"{step} breaks up the batches of `bucket_by`, so that images of different "
+                    "sizes would meet in one. Call `.batch(batch_size)` before it, use the "
+                    "options `filters`, `shuffle` and `repeat`, or cast to a single size."
+                )
+
+
+def _bucket_sizes(node: Any) -> list[int]:
+    """The batch sizes of the bucketed streams whose rows are still single."""
+    if isinstance(node, ShardsIterable):
+        return [node.stream.options.batch_size or 1] if node.stream.options.bucket_by else []
+    is_batched = kind_of(node) == "Fold" or getattr(node, "batched", False)
+    return [] if is_batched else [n for below in nodes_below(node) for n in _bucket_sizes(below)]
+
+
+def _breaking_step(node: Any, batch_size: int) -> str | None:
+    kind = kind_of(node)
+    if kind == SKIP:
+        return "`skip`" if node.n % batch_size else None
+    if kind in (CONCATENATION, "RepeatExamplesIterable"):
+        is_short = any((row_count(below) or 0) % batch_size for below in nodes_below(node))
+        return "A short batch before the end of `concatenate_datasets` or `repeat`" * is_short
+    if kind in FILTERS or kind in REORDERING:
+        return "`filter`" if kind in FILTERS else "The method `shuffle`"
+    return "Interleaving rows" if hasattr(node, "stopping_strategy") else None
 
 
 # Workers

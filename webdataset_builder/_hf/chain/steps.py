@@ -6,19 +6,31 @@ later shuffle buffer with pixels.
 
 import copy
 from collections.abc import Callable, Collection, Iterable, Iterator
-from functools import cached_property
 from typing import Any, Self
 
 import datasets
 import numpy as np
 import pyarrow as pa
 
+from ..._columns.encode import encode
 from ..._columns.late import LATE, late_columns, merged, unpack, with_late
+from ..._columns.types import JSON, holds
 from ..._tar.buffers import Ints
 from .. import internals
-from ..features.base import LISTS, JsonText, Tokens, leaves, map_leaves, recast
+from ..features.base import (
+    LISTS,
+    Json,
+    JsonText,
+    Tokens,
+    holds_json,
+    is_json_structure,
+    leaves,
+    map_leaves,
+    recast,
+    unpadded,
+)
 from ..features.media import OurMedia
-from ..features.schemas import array_ndim
+from ..features.schemas import array_ndim, declared_schema
 from ..rows.decoding import Decoder, Skipped
 from ..rows.late import declared_rows, declared_table
 from ..rows.values import (
@@ -82,20 +94,20 @@ class Rename(Step):
 
     def __init__(self, ex_iterable: Any, names: dict[str, str], old: Collection[str]) -> None:
         super().__init__(ex_iterable)
-        self._names, self._removed = names, set(old).difference(names)
+        self.names, self._removed = names, set(old).difference(names)
 
     def __iter__(self) -> Iterator[tuple[Any, Row]]:
         for key, row in self.ex_iterable:
             late = {LATE: self._late(row[LATE])} if LATE in row else {}
-            yield key, {new: row.get(old) for old, new in self._names.items()} | late
+            yield key, {new: row.get(old) for old, new in self.names.items()} | late
 
     def apply(self, table: pa.Table) -> tuple[pa.Table, None]:
-        kept = [name for name in self._names if name in table.column_names]
-        renamed = table.select(kept).rename_columns([self._names[name] for name in kept])
+        kept = [name for name in self.names if name in table.column_names]
+        renamed = table.select(kept).rename_columns([self.names[name] for name in kept])
         return with_late(renamed, self._late(late_columns(table))), None
 
     def _late(self, late: dict[str, Any]) -> dict[str, Any]:
-        return {self._names.get(n, n): late[n] for n in late if n not in self._removed}
+        return {self.names.get(n, n): late[n] for n in late if n not in self._removed}
 
 
 class WithoutLate(Step):
@@ -135,7 +147,7 @@ class ColumnFilter(Step):
                 yield key, row
 
     def apply(self, table: pa.Table) -> tuple[pa.Table, Ints]:
-        given = cast_table(table, self._inputs, self._schema)
+        given = cast_table(table, self._inputs, self._schema, for_rows=True)
         late, columns = late_columns(table), []
         for name, feature in self._inputs.items():
             columns.append(python_values(one_array(given[name]), feature))
@@ -205,7 +217,8 @@ class Align(Step):
         self, ex_iterable: Any, combined: Any, features: datasets.Features, tokens: Tokens
     ) -> None:
         super().__init__(ex_iterable)
-        self._common, self._tokens = adopted(features, ex_iterable), tokens
+        self.common, self._tokens = adopted(features, ex_iterable), tokens
+        self._in_tables, self._schema = self.common, self.common.arrow_schema
         self._pads = not kind_of(combined).startswith("Horizontally")
         # `datasets` asks the first node for the features of all, and a shuffle may put any first.
         self._is_typed, self._typed_by = combined.is_typed, combined.features
@@ -230,23 +243,23 @@ class Align(Step):
 
     def __iter__(self) -> Iterator[tuple[Any, Row]]:
         rows: Iterator[tuple[Any, Row]] = iter(self.ex_iterable)
-        blank = dict.fromkeys(self._common if self._decodes and self._pads else ())
+        blank = dict.fromkeys(self.common if self._decodes and self._pads else ())
         if self.ex_iterable.is_typed:
             return ((key, blank | row) for key, row in rows)
         if not any(inlets_of(self)):
             rows = self._with_json_parsed(rows)
         if not self._decodes:
             return rows
-        names = *self._common, LATE
+        names = *self.common, LATE
         rows = ((key, blank | {n: row[n] for n in names if n in row}) for key, row in rows)
-        rows = cast_rows(rows, self._common, self._tokens, is_finished)
-        return merger(self._common, self).rows(rows)
+        rows = cast_rows(rows, self.common, self._tokens, is_finished)
+        return merger(self.common, self).rows(rows)
 
     def _with_json_parsed(self, rows: Iterator[tuple[Any, Row]]) -> Iterator[tuple[Any, Row]]:
         """Another builder's rows may hold JSON as text, which stock's feature tells from a str."""
         stock = {
             name: map_leaves(feature, lambda f: datasets.Json() if _is_json(f) else None)
-            for name, feature in self._common.items()
+            for name, feature in self.common.items()
             if any(map(_is_json, leaves(feature)))
         }
         return cast_rows(rows, stock, None)
@@ -254,11 +267,14 @@ class Align(Step):
     def apply(self, table: pa.Table) -> tuple[pa.Table, None]:
         present = set(table.column_names)
         schema = pa.schema(field for field in self._schema if self._pads or field.name in present)
-        return cast_table(table, self._common, schema), None
+        return cast_table(table, self._in_tables, schema), None
 
-    @cached_property
-    def _schema(self) -> pa.Schema:
-        return self._common.arrow_schema
+    def with_text(self, names: list[str]) -> Self:
+        """A copy whose tables have these columns as JSON text."""
+        twin = copy.copy(self)
+        twin._in_tables = datasets.Features(self._in_tables | dict.fromkeys(names, Json()))
+        twin._schema = twin._in_tables.arrow_schema
+        return twin
 
 
 def aligned(chain: Any, features: datasets.Features, tokens: Tokens) -> Any:
@@ -284,34 +300,56 @@ Rows = Iterable[tuple[Any, Row]]
 """As the nodes of a stream hand them to each other: each with a key of no meaning."""
 
 
-def cast_table(table: pa.Table, features: datasets.Features, schema: pa.Schema) -> pa.Table:
-    """`schema` is that of `features`, which is slow to compute. Contexts and late values stay."""
+def cast_table(
+    table: pa.Table, features: datasets.Features, schema: pa.Schema, for_rows: bool = False
+) -> pa.Table:
+    """`schema` is that of `features`, which is slow to compute. Contexts and late values stay.
+
+    `for_rows`, JSON that is read as text stays so too, since `python_values` gives it its shape.
+    """
     if table.schema == schema:
         return table
     columns, present = [], set(table.column_names)
     for field in schema:
         column = table[field.name] if field.name in present else pa.nulls(len(table), field.type)
-        if column.type != field.type and not differs_by_context(column.type, field.type):
+        is_text = for_rows and column.type == pa.json_() and is_json_structure(features[field.name])
+        if not (
+            column.type == field.type or is_text or differs_by_context(column.type, field.type)
+        ):
             chunks = without_context(table.select([field.name])).column(0).chunks
-            column = pa.chunked_array([_cast(c, features[field.name]) for c in chunks], field.type)
+            column = pa.chunked_array(
+                [cast_array(c, features[field.name]) for c in chunks], field.type
+            )
         columns.append(column)
     cast = pa.Table.from_arrays(columns, schema.names, metadata=schema.metadata)
     return with_late(cast, late_columns(table))
 
 
-def _cast(array: pa.Array, feature: Any) -> pa.Array:
+def cast_array(array: pa.Array, feature: Any, is_inner: bool = False) -> pa.Array:
     """Stock casts a stream's Python values, which allows more than Arrow's cast does."""
     type_, mask = internals.get_nested_type(feature), array.is_null()
     if array.type == type_:
         return array
-    if isinstance(feature, dict) and feature and pa.types.is_struct(array.type):
+    if type_ == pa.json_() and pa.types.is_nested(array.type):
+        found = datasets.Features.from_arrow_schema(pa.schema({"value": array.type}))
+        return encode(python_values(array, found["value"]), JSON)
+    if type_ == pa.json_() and is_inner:  # Only a whole column of strings may be JSON already.
+        return encode(array.to_pylist(), JSON)
+    if array.type == pa.json_() and isinstance(feature, (dict, *LISTS)):
+        values, declared = python_values(array, Json()), declared_schema({"": feature})[""]
+        if not all(holds(declared, value) for value in values):
+            raise TypeError(f"Some of this JSON cannot be cast to {feature}")
+        array = encode(values, declared)
+    elif isinstance(feature, dict) and feature and pa.types.is_struct(array.type):
         found = dict(zip(array.type.names, array.flatten(), strict=True))
-        children = [_cast(found.get(key, pa.nulls(len(array))), feature[key]) for key in feature]
+        children = [
+            cast_array(found.get(key, pa.nulls(len(array))), feature[key], True) for key in feature
+        ]
         return pa.StructArray.from_arrays(children, list(feature), mask=mask)
-    if isinstance(feature, LISTS) and pa.types.is_list(array.type):
+    elif isinstance(feature, LISTS) and pa.types.is_list(array.type):
         array = pa.concat_arrays([array])  # Arrow takes a mask only with offsets that start at 0.
         array = pa.ListArray.from_arrays(
-            array.offsets, _cast(array.values, feature.feature), mask=mask
+            array.offsets, cast_array(array.values, feature.feature, True), mask=mask
         )
     elif isinstance(feature, datasets.Value) and _is_python_cast(array.type, type_):
         return pa.array(
@@ -394,7 +432,7 @@ def cast_value(value: Any, feature: Any) -> Any:
         element = next(leaves(feature))
         if element.dtype == value.dtype.name:
             return value
-    plain = internals.cast_to_python_objects(value)
+    plain = internals.cast_to_python_objects(unpadded(value) if holds_json(feature) else value)
     encoded = internals.encode_nested_example(feature, plain, level=1)
     if internals.require_decoding(feature) and not holds_media(feature):
         return internals.decode_nested_example(feature, encoded)

@@ -43,10 +43,10 @@ def formatted(node: Any, state: State, read: Read) -> Pages:
         yield Page(without_context(declared_table(table)), after)
 
 
-def cast(pages: Pages, features: Any) -> Pages:
+def cast(pages: Pages, features: Any, for_rows: bool = False) -> Pages:
     schema = features and features.arrow_schema
     for table, after in pages:
-        yield Page(cast_table(table, features, schema) if features else table, after)
+        yield Page(cast_table(table, features, schema, for_rows) if features else table, after)
 
 
 def skipped(node: Any, state: State, read: Read) -> Pages:

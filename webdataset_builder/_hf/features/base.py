@@ -34,9 +34,14 @@ class Origin:
     on_error: str = "raise"
     num_threads: int | None = None
     grants: dict[str, tuple[str, Access]] = field(default_factory=dict, repr=False)
+    written: tuple[Callable[[], Any], ...] = field(default=(), repr=False)
+    """Each loads the JSON of a cache as its shards have it. They stay in this process."""
 
     def __deepcopy__(self, _: object) -> Self:
         return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"written": ()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -100,6 +105,46 @@ class Json(Ours, datasets.Json):
         except (TypeError, ValueError):
             values = [None if value is None else json_text(value) for value in values]
         return pa.array(values, pa.string()).cast(pa.json_())
+
+
+class Padded(dict[str, Any]):
+    """A JSON object with None for each key of its feature that it lacks."""
+
+    written: dict[str, Any]
+
+
+def padded(value: Any, feature: Any) -> Any:
+    """Parsed JSON as a column of this feature gives it."""
+    if isinstance(value, dict) and isinstance(feature, dict):
+        shown = Padded((key, padded(value.get(key), feature.get(key))) for key in feature | value)
+        shown.written = value
+        return shown
+    if isinstance(value, list) and isinstance(feature, LISTS):
+        return [padded(item, feature.feature) for item in value]
+    return float(value) if type(value) is int and feature == datasets.Value("float64") else value
+
+
+def unpadded(value: Any) -> Any:
+    """Undoes `padded`, and keeps what a function has changed since."""
+    if isinstance(value, list):
+        return list(map(unpadded, value))
+    if not isinstance(value, dict):
+        return value
+    written = getattr(value, "written", value)
+    keys = (k for k in written | value if k in value and (k in written or value[k] is not None))
+    is_same = {k for k, v in value.items() if type(v) is float and v == written.get(k)}
+    return {key: written[key] if key in is_same else unpadded(value[key]) for key in keys}
+
+
+def holds_json(feature: Any) -> bool:
+    return any(isinstance(leaf, datasets.Json) for leaf in leaves(feature))
+
+
+def is_json_structure(feature: Any) -> bool:
+    """Whether it is a struct or a list, with nothing in it but what JSON is inferred as."""
+    plain = [datasets.Json(), *map(datasets.Value, ("bool", "int64", "float64", "string", "null"))]
+    are_plain = (leaf in plain and not getattr(leaf, "ndim", 0) for leaf in leaves(feature))
+    return isinstance(feature, (dict, *LISTS)) and all(are_plain)
 
 
 def map_leaves(feature: Any, change: Callable[[Any], Any]) -> Any:

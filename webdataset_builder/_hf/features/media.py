@@ -71,6 +71,12 @@ class OurMedia(Ours):
         return any(getattr(self, name, None) for name in settings)
 
     @property
+    def has_sizes(self) -> bool:
+        """Whether its values choose among several sizes."""
+        resize = getattr(self.keywords, "resize", self.keywords)
+        return isinstance(resize, Resize) and len(resize.size) > 1
+
+    @property
     def gives_arrays(self) -> bool:
         """Whether `array` is what tensor formats show. A user's subclass may decode otherwise."""
         is_array = self.keywords or isinstance(self, Image)

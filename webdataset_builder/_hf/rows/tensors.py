@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from .. import internals
-from ..features.base import LISTS
+from ..features.base import LISTS, Padded
 from ..features.media import Audio, DecodedClip, DecodedSound, Image, channels_of
 from ..features.schemas import array_ndim, is_number
 from .values import Row, array_layout, as_dicts, in_lists, one_array, python_values
@@ -47,7 +47,7 @@ class Tensors:
         cls = type(value)
         if cls is str or value is None:
             return value
-        if cls is dict:
+        if cls in (dict, Padded):
             return {key: self.value(item, is_row) for key, item in value.items()}
         if cls is list:
             return self._formatter._consolidate([self.value(item, is_row) for item in value])

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from ..._columns.types import MEDIA_STORAGE
 from ..._tar.buffers import Ints, ranges_of
 from ..._tar.keys import KEY, URL
-from ..features.base import LISTS, Context, Encoded, leaves
+from ..features.base import LISTS, Context, Encoded, leaves, padded
 from ..features.schemas import array_ndim
 
 Row = dict[str, Any]
@@ -39,6 +39,8 @@ def python_values(array: pa.Array, feature: Any, in_place: bool = False) -> list
     if array.null_count:
         present = iter(python_values(array.drop_null(), feature))
         return [None if is_null else next(present) for is_null in array.is_null().to_pylist()]
+    if array.type == pa.json_() and isinstance(feature, (dict, *LISTS)):
+        return [padded(json.loads(text), feature) for text in array.storage.to_pylist()]
     if isinstance(array, pa.ExtensionArray):
         array = array.storage
     if layout := array_layout(array, feature):
