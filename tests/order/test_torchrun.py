@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -47,26 +48,30 @@ def test_a_job_killed_on_three_ranks_finishes_on_two(tmp_path):
 
 @pytest.mark.timeout(600)
 def test_trainers_see_each_sample_once_an_epoch_and_resume(tmp_path):
-    write_shards(tmp_path / "even", [10, 9, 0, 6, 7])
-    write_shards(tmp_path / "uneven", [10, 9, 4, 6, 7])
+    write_shards(tmp_path / "shards", [10, 9, 0, 5, 6, 7])
+    everything = list(range(37))
     with torchrun(2, tmp_path, Path(__file__).with_name("trainers.py")) as launcher:
         launcher.communicate()
         assert launcher.returncode == 0
     ranks = [json.loads((tmp_path / f"rank-{rank}.json").read_text()) for rank in range(2)]
 
-    def epochs(job):
-        steps = list(zip(*(rank[job]["batches"] for rank in ranks), strict=True))
-        halves = steps[: len(steps) // 2], steps[len(steps) // 2 :]
-        return [[n for step in half for batch in step for n in batch] for half in halves]
+    def epochs(job, steps):
+        both = list(zip(*(rank[job]["batches"] for rank in ranks), strict=True))
+        parts = (both[first : first + steps] for first in range(0, len(both), steps))
+        return [[n for step in part for batch in step for n in batch] for part in parts]
 
-    for job in ("dispatched", "sharded", "accelerate", "lightning"):
-        first, second = epochs(job)
-        assert first != second and sorted(first) == sorted(second) == list(range(32)), job
-    # Each worker has 9 samples. Trainer stops at the loader's length, before the last short batch.
-    first, second = map(set, epochs("uneven"))
-    assert len(first) == len(second) == 36 - 2 and first != second
-    for rank in ranks:
-        for job in ("dispatched", "sharded", "uneven"):
-            assert rank[f"{job}, resumed"]["batches"] == rank[job]["batches"][6:] != [], job
-        warned = [job for job in rank if rank[job]["is_warned"]]
-        assert warned == ["dispatched, ranked", "sharded, ranked"]
+    for job, count in {"dispatched": 2, "sharded": 2, "accelerate": 3, "lightning": 2}.items():
+        assert len({*map(tuple, epochs(job, 5))}) == count, job
+        for epoch in epochs(job, 5):
+            # One sample comes twice, so that both processes have 19.
+            assert (sorted(set(epoch)), len(epoch)) == (everything, 38), job
+        for rank in ranks:
+            assert rank[f"{job}, resumed"]["batches"] == rank[job]["batches"][7:], job
+    whole = [epoch[:32] for epoch in epochs("lightning", 5)]
+    assert epochs("lightning, whole batches", 4) == whole
+    for job, passes in {"": 2, ", resumed": 1, ", whole batches": 2}.items():
+        validated = [n for rank in ranks for n in rank[f"lightning{job}"]["result"]]
+        assert sorted(validated) == sorted([0, *everything] * passes)
+    for rank, mode in product(ranks, ("dispatched", "sharded")):
+        assert sorted(rank[f"{mode}, predicted"]["result"]) == everything
+        assert "Remove `rank` and `world_size`" in rank[f"{mode}, split twice"]["result"]

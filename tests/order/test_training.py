@@ -3,6 +3,7 @@
 import json
 import random
 from collections import Counter
+from functools import partial
 from itertools import islice
 
 import datasets
@@ -197,6 +198,16 @@ def test_accelerate_divides_among_any_number_of_processes_and_workers(tmp_path):
     assert [len(as_worker(share, number, 150)) for number in (0, 130, 149)] == [2, 2, 2]
 
 
+@pytest.mark.parametrize(("ranks", "batch_size"), [(1, 4), (2, 4), (2, 11), (4, 8), (5, 3), (6, 7)])
+def test_accelerate_cuts_only_padding_off_the_last_step(paths, ranks, batch_size):
+    shares = [stream(paths, shuffle=6).shard(ranks, rank) for rank in range(ranks)]
+    *steps, last = zip(*(share.iter(batch_size) for share in shares), strict=True)
+    kept = shares[0].total_dataset_length % batch_size
+    gathered = flat(batch for step in steps for batch in step) + flat(last)[:kept]
+    assert sorted(set(gathered)) == ALL
+    assert len(gathered) == 43 or kept == (ranks - 1) * len(last[0]["cls"])
+
+
 def test_a_second_split_is_an_error(paths):
     splits = [lambda ds: ds.shard(2, 0), lambda ds: split_dataset_by_node(ds, 0, 2)]
     firsts = [stream(paths, world_size=2), *(split(stream(paths, shuffle=4)) for split in splits)]
@@ -265,11 +276,8 @@ def test_take_and_skip_keep_their_rows_on_any_layout(paths, options, step):
         assert numbers(part) == expected
         for epoch, ranks, workers in (1, 1, 0), (0, 1, 2), (2, 2, 3):
             part.set_epoch(epoch)
-            split = [
-                lambda r: part.shard(ranks, r),
-                lambda r: split_dataset_by_node(part, r, ranks),
-            ]
-            for share in split if ranks > 1 else [lambda _: part]:
+            split = partial(part.shard, ranks), partial(split_dataset_by_node, part, world_size=2)
+            for share in split if ranks > 1 else split[:1]:
                 found = [
                     number
                     for dataset in map(share, range(ranks))
@@ -335,7 +343,7 @@ def test_each_pass_has_its_own_crops(tmp_path):
 
 @pytest.mark.parametrize("options", [{}, {"shuffle": 4}], ids=["plain", "shuffled"])
 def test_an_endless_stream_without_rows_is_an_error(paths, options):
-    with pytest.raises(WebDatasetError, match="nothing to repeat.*filters"):
+    with pytest.raises(WebDatasetError, match=r"nothing to repeat.*filters"):
         list(stream(paths, repeat=True, filters=[("cls", "<", 0)], **options))
     sparse = stream(paths, repeat=True, filters=[("cls", "==", 14)])
     assert numbers(sparse.shard(6, 0)) == [] and numbers(islice(sparse, 2)) == [14, 14]

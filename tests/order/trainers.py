@@ -2,7 +2,6 @@
 
 import json
 import os
-import warnings
 from pathlib import Path
 
 import accelerate
@@ -10,10 +9,13 @@ import lightning
 import torch
 import transformers
 from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import webdataset_builder
 
 RANK = int(os.environ["RANK"])
+# An epoch has five steps of each process, so this one is in the middle of the second.
+SAVED_STEP = 7
 seen = []
 
 
@@ -24,83 +26,128 @@ class Model(torch.nn.Module):
 
     def forward(self, cls):
         seen.append(cls.tolist())
-        return {"loss": (self.weight * cls).mean()}
+        return {"loss": (self.weight * cls).mean(), "cls": cls}
 
 
-def stream(folder, **options):
+def stream(shuffle=8, **options):
     dataset = webdataset_builder.load(
-        f"{folder}/*.tar", split="train", streaming=True, shuffle=8, **options
+        "shards/*.tar", split="train", streaming=True, shuffle=shuffle, **options
     )
     return dataset.select_columns("cls").with_format("torch")
 
 
-def with_trainer(name, dataset, dispatch=None, checkpoint=None, epochs=2):
+def trainer(dataset, dispatches):
     arguments = transformers.TrainingArguments(
-        name,
-        num_train_epochs=epochs,
+        f"trainer-{dispatches}",
+        num_train_epochs=2,
         per_device_train_batch_size=4,
+        per_device_eval_batch_size=4,
         dataloader_num_workers=2,
-        save_steps=6,
+        save_steps=SAVED_STEP,
         use_cpu=True,
         disable_tqdm=True,
-        accelerator_config={"dispatch_batches": dispatch},
+        accelerator_config={"dispatch_batches": dispatches},
     )
-    transformers.Trainer(Model(), arguments, train_dataset=dataset).train(checkpoint)
+    return transformers.Trainer(Model(), arguments, train_dataset=dataset)
 
 
-def with_accelerate(dataset):
-    accelerator = accelerate.Accelerator(cpu=True)
-    loader = accelerator.prepare(DataLoader(dataset, 4, num_workers=2))
-    for _ in range(2):
-        seen.extend(batch["cls"].tolist() for batch in loader)
+def train(dispatches, resumes=False, **options):
+    checkpoint = f"trainer-{dispatches}/checkpoint-{SAVED_STEP}" if resumes else None
+    trainer(stream(**options), dispatches).train(checkpoint)
+
+
+def predict(dispatches):
+    _, numbers = trainer(None, dispatches).predict(stream(0, batch_size=4)).predictions
+    return numbers.tolist()
+
+
+def with_accelerate(resumes=False):
+    config = accelerate.DataLoaderConfiguration(
+        dispatch_batches=False, use_stateful_dataloader=True
+    )
+    accelerator = accelerate.Accelerator(cpu=True, dataloader_config=config)
+    loader = accelerator.prepare(DataLoader(stream(), 4, num_workers=2))
+    if resumes:
+        loader.load_state_dict(torch.load(f"accelerate-{RANK}.pt", weights_only=False))
+    for epoch in range(resumes, 3):
+        loader.set_epoch(epoch)
+        for batch in loader:
+            seen.append(batch["cls"].tolist())
+            if len(seen) == SAVED_STEP and not resumes:
+                torch.save(loader.state_dict(), f"accelerate-{RANK}.pt")
 
 
 class Module(lightning.LightningModule):
-    def __init__(self, folder):
+    def __init__(self, drop_last):
         super().__init__()
-        self.model, self.folder = Model(), folder
+        self.model, self.drop_last, self.validated = Model(), drop_last, []
+
+    def setup(self, stage):
+        self.ranks = {"rank": self.global_rank, "world_size": self.trainer.world_size}
+        self.stream = stream(**self.ranks)
 
     def train_dataloader(self):
-        dataset = stream(self.folder, rank=self.global_rank, world_size=self.trainer.world_size)
-        dataset.set_epoch(self.current_epoch)
-        return DataLoader(dataset, 4, num_workers=2)
+        self.stream.set_epoch(self.current_epoch)
+        return StatefulDataLoader(self.stream, 4, num_workers=2, drop_last=self.drop_last)
+
+    def val_dataloader(self):
+        return DataLoader(stream(0, **self.ranks), 4, num_workers=2)
 
     def training_step(self, batch):
         return self.model(**batch)["loss"]
+
+    def validation_step(self, batch):
+        self.validated += batch["cls"].tolist()
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters())
 
 
-def with_lightning(folder):
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    trainer = lightning.Trainer(
-        max_epochs=2, devices=2, strategy="ddp", reload_dataloaders_every_n_epochs=1, **quiet
+def with_lightning(resumes=False, drop_last=False):
+    saver = lightning.pytorch.callbacks.ModelCheckpoint(
+        f"lightning-{drop_last}", "{step}", every_n_train_steps=SAVED_STEP, save_top_k=-1
     )
-    trainer.fit(Module(folder))
+    fitter = lightning.Trainer(
+        max_epochs=2,
+        devices=2,
+        strategy="ddp",
+        reload_dataloaders_every_n_epochs=1,
+        num_sanity_val_steps=0,
+        callbacks=[saver],
+        logger=False,
+        enable_progress_bar=False,
+    )
+    checkpoint = f"{saver.dirpath}/step={SAVED_STEP}.ckpt" if resumes else None
+    fitter.fit(module := Module(drop_last), ckpt_path=checkpoint)
+    return module.validated
 
 
-ranked = {"rank": RANK, "world_size": 2}
+def refusal(dispatches):
+    try:
+        train(dispatches, rank=RANK, world_size=2)
+    except ValueError as error:
+        return str(error)
+
+
 JOBS = {
-    "dispatched": lambda: with_trainer("a", stream("even")),
-    "dispatched, resumed": lambda: with_trainer("a", stream("even"), None, "a/checkpoint-6"),
-    "sharded": lambda: with_trainer("b", stream("even"), False),
-    "sharded, resumed": lambda: with_trainer("b", stream("even"), False, "b/checkpoint-6"),
-    "uneven": lambda: with_trainer("c", stream("uneven"), False),
-    "uneven, resumed": lambda: with_trainer("c", stream("uneven"), False, "c/checkpoint-6"),
-    "dispatched, ranked": lambda: with_trainer("d", stream("even", **ranked), epochs=1),
-    "sharded, ranked": lambda: with_trainer("e", stream("even", **ranked), False, epochs=1),
-    "accelerate": lambda: with_accelerate(stream("even")),
-    "lightning": lambda: with_lightning("even"),
+    "dispatched": lambda: train(True),
+    "dispatched, resumed": lambda: train(True, resumes=True),
+    "dispatched, predicted": lambda: predict(True),
+    "sharded": lambda: train(False),
+    "sharded, resumed": lambda: train(False, resumes=True),
+    "sharded, predicted": lambda: predict(False),
+    "accelerate": with_accelerate,
+    "accelerate, resumed": lambda: with_accelerate(resumes=True),
+    "lightning": with_lightning,
+    "lightning, resumed": lambda: with_lightning(resumes=True),
+    "lightning, whole batches": lambda: with_lightning(drop_last=True),
+    "sharded, split twice": lambda: refusal(False),
+    "dispatched, split twice": lambda: refusal(True),
 }
 
 results = {}
 for name, job in JOBS.items():
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        job()
-    is_warned = any("Remove `rank` and `world_size`" in str(each.message) for each in caught)
-    results[name] = {"batches": seen.copy(), "is_warned": is_warned}
+    results[name] = {"result": job(), "batches": seen.copy()}
     seen.clear()
     torch.distributed.barrier()
 Path(f"rank-{RANK}.json").write_text(json.dumps(results))

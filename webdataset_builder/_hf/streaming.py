@@ -325,8 +325,8 @@ class CountedIterableDataset(IterableDataset):
 
     @property
     def total_dataset_length(self) -> int:
-        """Accelerate asks a share for this, to cut the padding off what it gathers."""
-        return shares.rows_of_all_ranks(self._ex_iterable, len(self))
+        """Accelerate asks a share for this."""
+        return shares.GatheredLength.of(self._ex_iterable, len(self))
 
     def __bool__(self) -> bool:
         """A stream is true even if it is empty. Python would otherwise ask `__len__`."""

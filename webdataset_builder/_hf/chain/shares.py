@@ -98,12 +98,29 @@ def row_count(node: Any) -> int | None:
     return sum(filter(None, counts)) if kind_of(node) in ROW_BY_ROW | REORDERING else None
 
 
-def rows_of_all_ranks(chain: Any, own: int) -> int:
-    """Without the padding if that is one row, and sure to be the very last of the last rank."""
-    stream = next(inlets_of(chain)).stream
-    padded = own * stream.division.world_size
-    ends_in_padding = by_count(chain) and not stream.options.bucket_by
-    return padded - 1 if ends_in_padding and padded - 1 == stream.total else padded
+class GatheredLength(int):
+    """The rows of all ranks, as Accelerate needs them to cut the padding off what it gathers.
+
+    Of the last step it keeps `length % batch_size` rows, though that step has a batch of each rank.
+    A plain number would therefore lose rows.
+    """
+
+    _ranks: int
+    _own: int
+
+    @staticmethod
+    def of(chain: Any, own: int) -> "GatheredLength":
+        stream = next(inlets_of(chain)).stream
+        ranks = stream.division.world_size
+        is_padding_last = by_count(chain) and not stream.options.bucket_by
+        is_padded = is_padding_last and stream.division.remainder == "pad" and not stream.division.cuts
+        length = GatheredLength(stream.total or 0 if is_padded else own * ranks)
+        length._ranks, length._own = ranks, own
+        return length
+
+    def __mod__(self, batch_size: int) -> int:
+        last_batch = self._own % batch_size or batch_size
+        return self._ranks * last_batch - min(self._ranks * self._own - self, last_batch)
 
 
 # Ranks
