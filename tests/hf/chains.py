@@ -70,8 +70,8 @@ class Chain:
         self.story = [source]
         self.format = None
         self.was_formatted = False
-        self.is_ordered = self.resumes = True
-        self.is_batched = self.stock_is_wrong = self.ignores_casts = False
+        self.is_ordered = True
+        self.is_batched = self.holds_out = self.stock_is_wrong = self.ignores_casts = False
         for _ in range(length):
             self.step()
 
@@ -176,26 +176,31 @@ class Chain:
     def any_shuffle(self, ds):
         if not self.streaming:
             return ds.shuffle(seed=1)
-        self.resumes = False
+        if any(name.startswith(("index", "added")) for name in self.columns):
+            return None  # The numbers follow the order of the shards, which `skip` fixes in stock.
+        self.is_ordered = False
         if self.pick("all at once", "by halves") == "all at once":
             return ds.shuffle(seed=1, buffer_size=10_000, max_buffer_input_shards=1)
-        self.is_ordered = False
         return ds.shuffle(seed=1, buffer_size=6)
 
     def ordered_take(self, ds):
-        count = self.pick(1, 4, 8)
+        count, self.holds_out = self.pick(1, 4, 8), self.streaming
         return (
             ds.take(count if self.streaming else min(count, len(ds))) if self.is_ordered else None
         )
 
     def ordered_skip(self, ds):
+        self.holds_out = self.streaming
         return ds.skip(self.pick(1, 4, 7))
 
     def ordered_shard(self, ds):
-        return ds.shard(2, self.pick(0, 1)) if not self.streaming or ds.num_shards > 1 else None
+        """After `take` or `skip`, stock's shares have other rows than the part that they divide."""
+        if self.holds_out or (self.streaming and ds.num_shards == 1):
+            return None
+        return ds.shard(2, self.pick(0, 1))
 
     def ordered_split_by_node(self, ds):
-        return split_dataset_by_node(ds, 1, self.pick(2, 3))
+        return None if self.holds_out else split_dataset_by_node(ds, 1, self.pick(2, 3))
 
     def ordered_add_column(self, ds):
         if self.is_table or "added" in self.columns:
@@ -241,7 +246,7 @@ class Chain:
         self.columns = [*dict.fromkeys([*self.columns, *other.columns])]
         self.format = self.format if self.format == other.format else None
         self.is_ordered &= other.is_ordered
-        self.resumes &= other.resumes
+        self.holds_out |= other.holds_out
         self.was_formatted |= other.was_formatted
         self.ignores_casts |= other.ignores_casts
         pair = [ds, other.dataset][:: self.pick(1, -1)]
@@ -291,7 +296,7 @@ def observed(folder, seed, check=None):
             "features": dataset.features and dataset.features.to_dict(),
             "items": list(items()),
         }
-        if streaming and chain.resumes:
+        if streaming:
             head = list(islice(items(), stop))
             dataset.load_state_dict(json.loads(json.dumps(dataset.state_dict())))
             found["resumes"] = head + list(items()) == found["items"]

@@ -55,7 +55,7 @@ def difference(found, expected):
         return f"features {found['features']}, not {expected['features']}"
     if len(found["items"]) != len(expected["items"]):
         return f"{len(found['items'])} items, not {len(expected['items'])}"
-    if expected.get("resumes") and not found["resumes"]:
+    if not found.get("resumes", True):
         return "does not resume"
     items = found["items"], expected["items"]
     if expected["stock_is_wrong"]:

@@ -92,7 +92,7 @@ def test_nothing_but_seed_epoch_and_member_changes_a_pixel(shards, tmp_path):
     ways = {
         "moved": stream(moved),
         "one thread": stream(shards, num_threads=1),
-        "shuffled": stream(shards, shuffle=4).shuffle(seed=1, buffer_size=3),
+        "shuffled": stream(shards, shuffle=4),
         "ranks": [row for n in range(2) for row in stream(shards, rank=n, world_size=2)],
         "resumed": [*before, *resumed],
         "no URL": stream(shards).select_columns(["cls", "jpg"]),

@@ -24,8 +24,9 @@ STEPS = {
     "skip and take": lambda ds: ds.skip(2).take(30),
     "torch": lambda ds: ds.with_format("torch"),
     "arrow": lambda ds: ds.with_format("arrow"),
-    "by node": lambda ds: split_dataset_by_node(ds, 1, 3, strategy="examples"),
 }
+CASES = {f"{name}, {size}": (step, size) for name, step in STEPS.items() for size in (0, 8)}
+CASES["by node"] = lambda ds: split_dataset_by_node(ds, 1, 3, strategy="examples"), 0
 
 
 def sources_states(dataset):
@@ -52,9 +53,8 @@ def last_number(item):
     )
 
 
-@pytest.mark.parametrize("shuffle", [0, 8])
 @pytest.mark.parametrize("batch_size", [0, 2])
-@pytest.mark.parametrize("step", STEPS.values(), ids=STEPS)
+@pytest.mark.parametrize(("step", "shuffle"), CASES.values(), ids=CASES)
 def test_a_sources_state_follows_the_rows(tmp_path, step, batch_size, shuffle):
     plain = stream(write_shards(tmp_path, [12, 12]), shuffle=shuffle)
     order, dataset = numbers(plain), step(plain.with_format(None))

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import image_bytes, keys, ours, sound_bytes, text_members, write_tar
 from webdataset_builder import SampleError
-from webdataset_builder._hf.chain import tables
+from webdataset_builder._hf.chain import buffer
 from webdataset_builder._hf.features import media
 
 
@@ -51,7 +51,7 @@ def test_a_shuffle_buffer_gives_one_order_in_pieces_of_any_size(tmp_path, monkey
     order = keys(shuffled)
     assert sorted(order) == keys(stream)
     assert (order == keys(stream)) == (buffer_size == 1)
-    monkeypatch.setattr(tables, "SHUFFLED_AT_ONCE", 1)
+    monkeypatch.setattr(buffer, "PAGE_SIZE", 1)
     assert keys(shuffled) == order
 
 

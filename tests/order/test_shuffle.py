@@ -20,7 +20,7 @@ def order(paths, epoch=0, **options):
         ([4, 3, 0, 5, 2], {}, [4, 0, 7, 1, 9, 5, 8, 12, 6, 10, 2, 13, 3, 11]),
         ([4, 3, 0, 5, 2], {"epoch": 1}, [0, 7, 4, 9, 8, 5, 1, 12, 11, 13, 2, 3, 6, 10]),
         ([4, 3, 0, 5, 2], {"seed": 7}, [7, 4, 0, 12, 5, 9, 1, 8, 13, 3, 11, 6, 10, 2]),
-        ([4, 3, 0, 5, 2], {"rank": 2, "world_size": 3}, [9, 11, 0, 10, 8]),
+        ([4, 3, 0, 5, 2], {"rank": 2, "world_size": 3}, [8, 10, 11, 9, 0]),
         (
             [20],
             {"epoch": 2},
@@ -28,7 +28,7 @@ def order(paths, epoch=0, **options):
         ),
     ],
 )
-def test_orders_of_version_1(tmp_path, request, counts, options, expected):
+def test_orders_of_version_2(tmp_path, request, counts, options, expected):
     """Checkpoints rest on these. Neither the kind of shard nor the sizes of reads matter."""
     assert order(write_shards(tmp_path, counts), shuffle=6, **options) == expected
     request.getfixturevalue("small_parts")

@@ -11,6 +11,11 @@ from tests.released.site import RELEASES, each_stored, record, serving
 
 pytestmark = pytest.mark.usefixtures("restore")
 NEXT = 11
+# Version 2 of the order gives these the same samples. Their states resume in version 1.
+IN_A_NEW_ORDER = {
+    *("ranked, padded", "workers, shuffled"),
+    *("shuffled, skip and take", "shuffled, node of two", "shuffled, shard"),
+}
 
 
 def run_of(release, name):
@@ -29,7 +34,9 @@ def test_a_stream_keeps_its_order(name):
     with serving(stream.host):
         rows = list(stream.rows(stream.open()))
     runs = [record(release)["streams"].get(name) for release in RELEASES]
-    assert runs[-1] and all(run["rows"] == rows for run in runs if run)
+    for run in runs[-1], *filter(None, runs):
+        assert (run["rows"] == rows) == (name not in IN_A_NEW_ORDER)
+        assert keys(run["rows"]) == keys(rows)
 
 
 @pytest.mark.parametrize(("release", "name"), each_stored("streams"))

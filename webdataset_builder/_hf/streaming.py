@@ -18,7 +18,7 @@ from .chain.inlet import adopted, inlets_of, late_names, nodes_of, salted, with_
 from .chain.parts import CONCATENATION, resolved
 from .chain.run import Run
 from .chain.shares import row_count
-from .chain.states import Beginning, State, as_text, deferred, inlet_states
+from .chain.states import Beginning, State, as_text, deferred
 from .chain.steps import Cast, ColumnFilter, Fold, Rename, WithoutLate, aligned, kind_of, with_casts
 from .features.base import recast
 from .features.schemas import adopt, as_export, has_keywords, origin_of
@@ -149,12 +149,10 @@ class IterableDataset(datasets.IterableDataset):
             host = self._as_stocks(_ex_iterable=chain, _distributed=nodes, _epoch=epoch)
             return host._prepare_ex_iterable_for_iteration(*batching)
 
-        state = json.loads(beginning.chain)
-        is_old = any(each and each["order_version"] == 1 for each in inlet_states(state))
-        build = shares.in_first_order if is_old else shares.for_pass
+        build = shares.in_first_order if beginning.is_in_first_order else shares.for_pass
         chain = build(self._chain_at(beginning), beginning.epoch, self._distributed, worker, finish)
         if run := chain and Run(chain):
-            run.load_state_dict(state)
+            run.load_state_dict(json.loads(beginning.chain))
         return run
 
     def _as_stocks(self, **attributes: Any) -> Any:

@@ -97,16 +97,11 @@ class Buckets(Windows):
         ascending = mixed[measures[mixed].argsort(kind="stable")]
         head = 0 if window else self.head
         count, tail = divmod(len(measures) - head, self.batch_size)
-        # Head and tail are cut out between two batches, so that no batch has a gap in its measures.
+        # The measures are cut into whole batches, with the head and the tail somewhere between.
+        cuts = [(self.batch_size, 1 + turn) for turn in permutation(count, *self._seeds, window, 2)]
         below = int(measures[ascending].searchsorted(like))
-        first = min(below // self.batch_size, count) * self.batch_size
-        heads, ascending = _cut_out(ascending, first, head)
-        first = int(permutation(count + 1, *self._seeds, window, 1)[0]) * self.batch_size
-        tails, ascending = _cut_out(ascending, first, tail)
-        whole = ascending.reshape(count, self.batch_size)
-        return [*heads, *whole[permutation(count, *self._seeds, window, 2)], *tails]
-
-
-def _cut_out(numbers: Ints, first: int, count: int) -> tuple[list[Ints], Ints]:
-    taken = slice(first, first + count)
-    return [numbers[taken]] if count else [], np.delete(numbers, taken)
+        cuts.insert(below // self.batch_size, (head, 0))
+        cuts.insert(permutation(count + 2, *self._seeds, window, 1)[0], (tail, count + 1))
+        sizes, turns = np.transpose(cuts)
+        batches = np.split(ascending, sizes.cumsum()[:-1])
+        return [batches[number] for number in turns.argsort() if sizes[number]]

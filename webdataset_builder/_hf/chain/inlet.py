@@ -217,7 +217,9 @@ def adopted(features: datasets.Features, chain: Any) -> datasets.Features:
     origin = next((inlet.origin for inlet in inlets_of(chain)), Origin())
     innermost = (node for node in nodes_of(chain) if not nodes_below(node))
     all_skip = all(isinstance(node, ShardsIterable) and node.skips for node in innermost)
-    return adopt(features, origin if all_skip else replace(origin, on_error="raise"))
+    refills = any(inlet.stream.refills for inlet in inlets_of(chain))
+    on_error = "skip" if all_skip else "raise"
+    return adopt(features, replace(origin, on_error=on_error, refills=refills))
 
 
 def merger(features: Any, chain: Any) -> Merger:

@@ -113,7 +113,9 @@ class GatheredLength(int):
         stream = next(inlets_of(chain)).stream
         ranks = stream.division.world_size
         is_padding_last = by_count(chain) and not stream.options.bucket_by
-        is_padded = is_padding_last and stream.division.remainder == "pad" and not stream.division.cuts
+        is_padded = (
+            is_padding_last and stream.division.remainder == "pad" and not stream.division.cuts
+        )
         length = GatheredLength(stream.total or 0 if is_padded else own * ranks)
         length._ranks, length._own = ranks, own
         return length

@@ -52,8 +52,15 @@ class Beginning(NamedTuple):
                 "StatefulDataLoader goes to the loader's own `load_state_dict`."
             )
         check_version({"version": STATE_VERSION, **state})
-        chain = state["examples_iterable"]  # Earlier releases saved it as it is, and not as text.
-        return Beginning(int(state["epoch"]), chain if isinstance(chain, str) else as_text(chain))
+        chain = state["examples_iterable"]
+        # Releases up to 0.1 saved it as it is, and None for a worker that had not started.
+        text = chain if isinstance(chain, str) else as_text(chain or {})
+        return Beginning(int(state["epoch"]), text)
+
+    @property
+    def is_in_first_order(self) -> bool:
+        state = json.loads(self.chain)
+        return state == {} or any(s and s["order_version"] == 1 for s in inlet_states(state))
 
 
 class Progress(dict[str, Any]):

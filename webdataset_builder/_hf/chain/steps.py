@@ -21,11 +21,13 @@ from ..features.base import (
     LISTS,
     Json,
     JsonText,
+    Padded,
     Tokens,
     holds_json,
     is_json_structure,
     leaves,
     map_leaves,
+    padded,
     recast,
     unpadded,
 )
@@ -177,8 +179,7 @@ class Cast(Step):
 
     def __init__(self, ex_iterable: Any, columns: Any, features: Any, tokens: Tokens) -> None:
         super().__init__(ex_iterable)
-        self._columns, self._features = adopted(datasets.Features(columns), ex_iterable), features
-        self._tokens = tokens
+        self._columns, self._features, self._tokens = datasets.Features(columns), features, tokens
 
     @property
     def is_typed(self) -> bool:
@@ -189,7 +190,7 @@ class Cast(Step):
         return self._features
 
     def __iter__(self) -> Iterator[tuple[Any, Row]]:
-        return cast_rows(self.ex_iterable, self._columns, self._tokens)
+        return cast_rows(self.ex_iterable, adopted(self._columns, self), self._tokens)
 
     def apply(self, table: pa.Table) -> tuple[pa.Table, None]:
         cast = cast_table(table, self._columns, self._columns.arrow_schema)
@@ -251,7 +252,11 @@ class Align(Step):
         if not self._decodes:
             return rows
         names = *self.common, LATE
-        rows = ((key, blank | {n: row[n] for n in names if n in row}) for key, row in rows)
+        texts = {n: f for n, f in self.common.items() if f != self._in_tables[n]}
+        rows = (
+            (key, blank | {n: padded(row[n], texts.get(n)) for n in names if n in row})
+            for key, row in rows
+        )
         rows = cast_rows(rows, self.common, self._tokens, is_finished)
         return merger(self.common, self).rows(rows)
 
@@ -422,7 +427,8 @@ def cast_value(value: Any, feature: Any) -> Any:
     if isinstance(feature, OurMedia) and value is not None:
         return value if feature.decode else dict(feature.encoded(value))
     if isinstance(value, dict) and isinstance(feature, dict):
-        return {key: cast_value(value.get(key), feature[key]) for key in feature}
+        items = {key: cast_value(value.get(key), feature[key]) for key in feature}
+        return Padded.of(items, value.written) if isinstance(value, Padded) else items
     if isinstance(value, list) and isinstance(feature, LISTS):
         if not array_ndim(feature) and _goes_item_by_item(value, feature):
             return [cast_value(item, feature.feature) for item in value]

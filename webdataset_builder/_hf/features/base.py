@@ -34,6 +34,8 @@ class Origin:
     on_error: str = "raise"
     num_threads: int | None = None
     grants: dict[str, tuple[str, Access]] = field(default_factory=dict, repr=False)
+    refills: bool = False
+    """Stands in for the `Context` of a stream's value that has lost its own."""
     written: tuple[Callable[[], Any], ...] = field(default=(), repr=False)
     """Each loads the JSON of a cache as its shards have it. They stay in this process."""
 
@@ -112,13 +114,17 @@ class Padded(dict[str, Any]):
 
     written: dict[str, Any]
 
+    @staticmethod
+    def of(items: dict[str, Any], written: dict[str, Any]) -> "Padded":
+        shown = Padded(items)
+        shown.written = written
+        return shown
+
 
 def padded(value: Any, feature: Any) -> Any:
     """Parsed JSON as a column of this feature gives it."""
     if isinstance(value, dict) and isinstance(feature, dict):
-        shown = Padded((key, padded(value.get(key), feature.get(key))) for key in feature | value)
-        shown.written = value
-        return shown
+        return Padded.of({k: padded(value.get(k), feature.get(k)) for k in feature | value}, value)
     if isinstance(value, list) and isinstance(feature, LISTS):
         return [padded(item, feature.feature) for item in value]
     return float(value) if type(value) is int and feature == datasets.Value("float64") else value

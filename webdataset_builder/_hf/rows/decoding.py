@@ -78,7 +78,7 @@ class Decoder:
         """`keeps(value, feature)` picks values that are to stay as they are."""
         self.media = {name: f for name, f in (features or {}).items() if holds_media(f)}
         self._tokens, self._keeps = tokens, keeps
-        self._tensors = tensors
+        self._tensors, self._origin = tensors, origin_of(self.media) or Origin()
         # The columns that have keywords, and whether those are random.
         self._drawing = {n: _is_random(f) for n, f in self.media.items() if has_keywords(f)}
         self._ahead = Ahead(_foreseen_size, _decoded_size)
@@ -107,7 +107,8 @@ class Decoder:
                 lost = [given[n] for n in self._present(row) if row[n] is None and given[n]]
                 if lost:
                     context = Encoded.of(lost[0]).context
-                    yield Skipped(context.refills, context.aspect == self._last_aspect())
+                    refills = context.refills if context.pass_name else self._origin.refills
+                    yield Skipped(refills, context.aspect == self._last_aspect())
                 else:
                     self._last_kept = given
                     yield row
@@ -239,7 +240,7 @@ class Decoder:
 
     @cached_property
     def threads(self) -> int:
-        return thread_count((origin_of(self.media) or Origin()).num_threads)
+        return thread_count(self._origin.num_threads)
 
 
 def encoded_rows(
