@@ -58,8 +58,8 @@ def python_values(array: pa.Array, feature: Any, in_place: bool = False) -> list
         return _parsed(array.to_pylist(), feature)
     if array.type not in (MEDIA_STORAGE, MEDIA_IN_CONTEXT):
         return array.to_pylist()  # type: ignore[no-any-return]
-    files, in_place = array.field("bytes"), in_place and needs_decoding(feature)
-    files = [file.as_buffer() for file in files] if in_place else files.to_pylist()
+    files = array.field("bytes")
+    files = _in_place(files) if in_place and needs_decoding(feature) else files.to_pylist()
     values = as_dicts(["bytes", "path"], [files, array.field("path").to_pylist()], len(array))
     if array.type == MEDIA_STORAGE or not needs_decoding(feature):
         return values
