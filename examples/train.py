@@ -10,7 +10,6 @@ import argparse
 import os
 from pathlib import Path
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -29,11 +28,6 @@ def parse_arguments():
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--save-every", type=int, default=100, metavar="STEPS")
     return parser.parse_args()
-
-
-def prepare(row):
-    pixels = np.asarray(row["image"].convert("RGB").resize((32, 32)), np.float32) / 255
-    return {"image": pixels.transpose(2, 0, 1)}
 
 
 def classifier(classes):
@@ -72,8 +66,11 @@ def main():
         seed=0,
         rank=rank,
         world_size=world_size,
+        batch_size=arguments.batch_size,
         resume=checkpoint.get("loaders"),
-    ).map(prepare)
+    )
+    crops = webdataset_builder.Image("RGB", size=32, crop="random", flip=True)
+    dataset = dataset.cast_column("image", crops).with_format("torch")
     loader = StatefulDataLoader(dataset, arguments.batch_size, num_workers=arguments.workers)
 
     torch.manual_seed(0)
@@ -95,7 +92,7 @@ def main():
     for epoch in range(first_epoch, arguments.epochs):
         dataset.set_epoch(epoch)  # `resume` holds for the epoch of its states only.
         for batch in loader:
-            loss = nn.functional.cross_entropy(model(batch["image"]), batch["label"])
+            loss = nn.functional.cross_entropy(model(batch["image"] / 255), batch["label"])
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()

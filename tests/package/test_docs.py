@@ -107,8 +107,8 @@ def test_the_architecture_page_names_every_folder():
 
 
 def test_the_public_names_are_the_promised_ones():
-    promised = """Audio Image SampleError SchemaError ShardError Video WebDataset WebDatasetConfig
-        WebDatasetError group_samples load register unregister write"""
+    promised = """Audio Image Join SampleError SchemaError ShardError Video WebDataset
+        WebDatasetConfig WebDatasetError group_samples load register unregister write"""
     assert dir(webdataset_builder) == promised.split()
     assert all(callable(getattr(webdataset_builder, name)) for name in promised.split())
 
