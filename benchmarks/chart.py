@@ -26,6 +26,7 @@ HEADLINES = {
 # From the Okabe-Ito palette, which stays distinct for colour-blind readers.
 COLOURS = {
     "photos": "#D55E00",
+    "real": "#F0E442",
     "large": "#56B4E9",
     "text": "#0072B2",
     "images": "#E69F00",

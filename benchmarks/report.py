@@ -7,6 +7,7 @@ from importlib import metadata
 from pathlib import Path
 
 from benchmarks.model import Job, Result
+from webdataset_builder._media.jpeg import has_kernel
 
 PACKAGES = ("webdataset-builder", "datasets", "pyarrow", "webdataset", "torch", "jax", "ray")
 PACKAGES += ("av", "torchcodec", "lhotse")
@@ -27,7 +28,7 @@ def versions() -> dict[str, str]:
 
 def preamble(scale: float, repeat: int) -> str:
     return (
-        f"Scale {scale} on {machine()}; "
+        f"Scale {scale} on {machine()}, {'with' if has_kernel() else 'without'} the JPEG kernel; "
         f"{', '.join(f'{name} {version}' for name, version in versions().items())}.\n\n"
         f"Wall seconds with the load call and without imports, median of {repeat} runs that the "
         "sides make in turns. In brackets is the time as a multiple of ours, so above 1x we are "

@@ -21,8 +21,8 @@ SMALLEST_FOR_THREADS = 4 << 10
 RUN_ENCODED_BYTES = 256 << 10
 RUN_DECODED_BYTES = 8 << 20
 AHEAD_DECODED_BYTES = 256 << 20
-# One call of the kernel makes at most so many images, since Ctrl-C has to wait for it.
-LONGEST_CALL = 32
+# The kernel takes so many runs at once. It must then wait for the GIL, and Ctrl-C for it.
+RUNS_IN_A_CALL = 8
 
 
 class Pace(NamedTuple):
@@ -142,17 +142,18 @@ def stacked(
         for number in write(next(iter(batches.values())), run) if write and run else run:
             decode_into_batch(number)
 
-    at_once(decode_run, _shrinking_runs(len(items), pace, LONGEST_CALL if write else 1), pace)
+    longest = RUNS_IN_A_CALL * pace.longest_run if write else 1
+    at_once(decode_run, _shortening_runs(len(items), pace.threads, longest), pace)
     batch: Any = next(iter(batches.values()), [])
     if others:
         return [others[n] if n in others else batch[n].copy() for n in range(len(items))]
     return batch  # type: ignore[no-any-return]
 
 
-def _shrinking_runs(count: int, pace: Pace, longest: int) -> list[range]:
+def _shortening_runs(count: int, threads: int, longest: int) -> list[range]:
     """Runs get shorter towards the end, so that the threads finish together."""
     runs, start = [], 0
     while start < count:
-        length = max(1, min(longest, (count - start) // (2 * pace.threads)))
+        length = max(1, min(longest, (count - start) // (2 * threads)))
         runs.append(range(start, start := start + length))
     return runs

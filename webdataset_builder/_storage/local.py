@@ -66,7 +66,7 @@ class LocalFile(PlainSource):
             first = int(starts.min())
             data = self.read(first, int((starts + sizes).max()))
             return ranges_of(gather(data, starts - first, sizes))[0]
-        data, places, order = _pooled(int(sizes.sum())), sizes.cumsum() - sizes, starts.argsort()
+        data, places, order = pooled(int(sizes.sum())), sizes.cumsum() - sizes, starts.argsort()
         memory, unwanted = data.data, memoryview(bytearray(self.seek_cost))
         ranges = zip(*(numbers[order].tolist() for numbers in (starts, sizes, places)), strict=True)
         calls: list[tuple[int, list[memoryview]]] = []
@@ -113,7 +113,7 @@ class LocalFile(PlainSource):
 
 def read_from(file: FileIO, start: int, count: int) -> Bytes:
     """Gives fewer bytes only if the file has shrunk."""
-    data = _pooled(count)
+    data = pooled(count)
     return data[: _read_into(file, start, data.data)]
 
 
@@ -123,7 +123,7 @@ def mapped(descriptor: int, start: int, count: int) -> Bytes:
     return np.frombuffer(memory, np.uint8, count, lead)
 
 
-def _pooled(size: int) -> Bytes:
+def pooled(size: int) -> Bytes:
     """Arrow's pool hands out memory again, where NumPy would ask the system for fresh pages."""
     return np.frombuffer(pa.allocate_buffer(size), np.uint8)
 

@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ..._storage.local import pooled
 from .. import internals
 from ..features.base import LISTS, Padded
 from ..features.media import Audio, DecodedClip, DecodedSound, Image, channels_of
@@ -172,8 +173,7 @@ def _holds_numbers(array: pa.Array) -> bool:
 
 
 def _empty(shape: tuple[int, ...], dtype: Any) -> Any:
-    """Arrow's pool reuses an earlier batch's memory, where NumPy has the system clear new pages."""
-    return np.ndarray(shape, dtype, pa.allocate_buffer(math.prod(shape) * np.dtype(dtype).itemsize))
+    return pooled(math.prod(shape) * np.dtype(dtype).itemsize).view(dtype).reshape(shape)
 
 
 def _block(array: pa.Array, feature: Any) -> Any:
