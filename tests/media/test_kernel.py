@@ -88,11 +88,12 @@ def test_pixels_of_mutated_files_are_pillows_or_declined():
             new = [rng.bytes(1), bytes([rng.integers(5)]), b"\xff" + rng.bytes(1), b""][n % 4]
             data[at : at + rng.choice([len(new), 1, 9])] = new
         data = bytes(data[: rng.integers(len(data))] if n % 50 == 0 else data)
-        wanted = [None, resize(24, "random", flip=True), resize(32)][n % 3]
+        # At 32 the decoder shrinks, and misses the fine grating that a spoilt quantizer can make.
+        wanted, most = [(None, 0), (resize(24, "random", flip=True), 1), (resize(32), 2)][n % 3]
         job = Job.of(data, None, wanted, Draw(str(n)))
         if job and np.prod(job.jpeg.size) < 1e6 and (pixels := written(job)) is not None:
             done += 1
-            assert np.abs(pixels - pillows(data, job)).mean() <= (1 if wanted else 0), n
+            assert np.abs(pixels - pillows(data, job)).mean() <= most, n
     assert 100 < done < 2000
 
 
