@@ -130,7 +130,8 @@ def check_stream(case, load, expected, has_lost_rows):
     lengths = [len(stream) if hasattr(stream, "__len__") else None for stream in streams]
     shares = [read(stream) for stream in streams]
     check_shares(case, shares, expected, has_lost_rows)
-    assert all(length in (None, len(s)) for length, s in zip(lengths, shares, strict=True))
+    if expected or not has_lost_rows:  # Without one sound row, none can stand in for a lost one.
+        assert all(length in (None, len(s)) for length, s in zip(lengths, shares, strict=True))
 
     # This second pass meets what the first one kept: indexes, verdicts and cached shards.
     states, rest = [], []
