@@ -80,7 +80,7 @@ def _look_into(
     if shards and not (needs_splits or (folder and os.path.exists(f"{folder}/README.md"))):
         return Home(home.folder, {}), {"train": shards}, {}
 
-    from ._hf.layout import layout_of, splits_by_name
+    from ._hf.load import layout_of, splits_by_name
 
     if layout := layout_of(home.address, access) if home.address else None:
         files, options = layout

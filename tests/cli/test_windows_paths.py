@@ -11,7 +11,7 @@ import pytest
 from tests.support import ours, text_members, write_tar
 from tests.writer.folders import members_in
 from webdataset_builder import _corpus
-from webdataset_builder._files import pairing, patterns
+from webdataset_builder._files import patterns
 from webdataset_builder._storage.access import Access
 
 
@@ -52,10 +52,9 @@ def folder(tmp_path, monkeypatch, run):
     windows = like_windows(os, "walk")
     windows.sep = "\\"
     windows.path = like_windows(os.path, "abspath realpath join exists isdir isfile islink")
-    for module in patterns, pairing, _corpus:
+    for module in patterns, _corpus:
         monkeypatch.setattr(module, "os", windows)
-    for module in patterns, pairing:
-        monkeypatch.setattr(module, "glob", like_windows(glob, "glob"))
+    monkeypatch.setattr(patterns, "glob", like_windows(glob, "glob"))
     return spelled(tmp_path)
 
 

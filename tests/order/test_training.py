@@ -260,6 +260,7 @@ SOURCES = {
     "map, buffer": ({}, lambda ds: ds.map(dict).shuffle(3, buffer_size=8)),
     "filter": ({"shuffle": 6}, lambda ds: ds.filter(lambda row: row["cls"] % 9)),
     "batched map": ({}, lambda ds: ds.shuffle(1, buffer_size=4).map(dict, batched=True)),
+    "twice": ({}, lambda ds: datasets.concatenate_datasets([ds, ds])),
     "mixture": (
         {"shuffle": 6},
         lambda ds: datasets.interleave_datasets([ds.take(21), ds.skip(21)], [0.5, 0.5], seed=1),

@@ -9,7 +9,7 @@ from typing import Any
 from .._corpus import warn_of_strays
 from .._errors import MissingShardError, SampleError
 from .._hf.exports import folder_features, listed_rows
-from .._hf.layout import splits_by_name
+from .._hf.load import splits_by_name
 from .._hf.write import TypedRows
 from .._storage.storage import Storage
 from .._tar.keys import KEY, split_name

@@ -7,14 +7,15 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 import bracex
 
 from .._errors import MissingShardError, NotShardsError, public_url
 from .._storage.access import CLOUDS, Access, protocol_of
 from .._storage.storage import is_local, path_of
-from .._storage.volumes import ARCHIVE, counters
+from .._storage.volumes import ARCHIVE, counters, uncut
 from .finding import is_shard, is_sidecar
 
 MOST_NAMES = 1_000_000
@@ -183,3 +184,18 @@ def _absolute(path: str) -> str:
 def with_slashes(path: str) -> str:
     """Below this module, a local path is a URL like any other, also on Windows."""
     return path.replace(os.sep, "/")
+
+
+def patterns_of(given: Any, in_folder: Sequence[str]) -> list[Any]:
+    """A folder stands for the first of the patterns `in_folder` that matches anything there."""
+    if not isinstance(given, str | os.PathLike):
+        return list(given)
+    if not os.path.isdir(given):
+        return [given]
+    choices = [os.path.join(glob.escape(os.fspath(given)), each) for each in in_folder]
+    return [next(filter(glob.glob, choices), choices[0])]
+
+
+def base_name(url: str) -> str:
+    name = posixpath.basename(uncut(public_url(url)))
+    return unquote(name) if protocol_of(url) in ("http", "https") else name

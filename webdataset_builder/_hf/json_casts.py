@@ -19,9 +19,10 @@ from .._columns.types import JSON
 from .._tar.keys import KEY, URL
 from . import internals
 from .chain.inlet import ShardsIterable, nodes_below, over
-from .chain.steps import Align, Rename, cast_array, kind_of
+from .chain.steps import Align, Rename, kind_of
 from .features.base import LISTS, Json, Origin, holds_json, is_json_structure, padded
 from .features.schemas import origin_of
+from .rows.casts import cast_array
 from .rows.decoding import ROWS_AT_ONCE
 from .rows.values import python_values
 

@@ -1,26 +1,30 @@
-"""`load`: the builder without registration, for brace patterns and long lists of URLs."""
+"""`load`, which needs no registration, and how `datasets` divides a folder into splits."""
 
 import os
 import re
-from collections.abc import Mapping
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import chain, groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 import datasets
+import yaml
+from fsspec.utils import glob_translate
 
 from .._files.patterns import expand, folder_of, home_of, is_literal, shards_in
 from .._plan.draft import checked
-from .._storage.access import CLOUDS, protocol_of
+from .._storage.access import CLOUDS, Access, protocol_of
 from .._storage.remote.transport import retried
 from .._storage.storage import Storage
 from .._threads import PARALLEL_REQUESTS, ordered_map
 from . import internals
 from .config import access_with
-from .layout import splits_by_name
 from .registry import every_pattern_matching, registered
+from .webdataset import WebDataset
 
 
 def load(data_files: Any, **kwargs: Any) -> Any:
@@ -93,3 +97,64 @@ def _as_hub_url(url: str) -> str:
     path = r"/(datasets/[^/]+/[^/]+)/resolve/([^/]+)/([^?]+)"
     match = re.match(re.escape(datasets.config.HF_ENDPOINT) + path, url)
     return f"hf://{match[1]}@{match[2]}/{unquote(match[3])}" if match else url
+
+
+# `datasets` does not check a card before it uses it, so a malformed one raises any of these.
+_REFUSALS = (
+    ValueError,
+    TypeError,
+    AttributeError,
+    RuntimeError,
+    yaml.YAMLError,
+    datasets.exceptions.DataFilesNotFoundError,
+)
+
+
+class Layout(NamedTuple):
+    files: dict[str, list[str]]
+    """By split."""
+    options: dict[str, Any]
+    """The options that the card sets."""
+
+
+def layout_of(address: dict[str, str], access: Access) -> Layout | None:
+    """What `load_dataset(**address)` reads. None if it does not take the dataset for shards."""
+    credentials = {"token": access.token, "storage_options": access.storage_options or None}
+    with registered():
+        try:
+            builder = datasets.load_dataset_builder(**address, **credentials)
+        except _REFUSALS as error:
+            warnings.warn(_refusal(error, address, access), stacklevel=2)
+            return None
+    if not isinstance(builder, WebDataset):
+        return None
+    files = {str(split): list(urls) for split, urls in builder.config.data_files.items()}
+    return Layout(files, builder.config.of_format())
+
+
+def _refusal(error: Exception, address: dict[str, str], access: Access) -> str:
+    with suppress(*_REFUSALS):
+        if len(names := datasets.get_dataset_config_names(**address, token=access.token)) > 1:
+            return (
+                f"The card has the configs {names} and no default, so all shards are read. To "
+                "read one config, name its shards with a pattern such as 'folder/*.tar'."
+            )
+    cause = " ".join(str(error).split())
+    return f"All shards are read, though `load_dataset` refuses the dataset: {cause}"
+
+
+def splits_by_name(folder: str, files: Sequence[str]) -> dict[str, list[str]]:
+    """The splits that `load_dataset` would see in a folder that held these files alone."""
+
+    def resolve(pattern: str) -> list[str]:
+        matches = re.compile(glob_translate(pattern)).match
+        return [file for file in files if matches(file[len(folder) + 1 :])]
+
+    patterns = {"train": ["**"]}
+    if find_patterns := internals.find("data_files:_get_data_files_patterns"):
+        with suppress(FileNotFoundError):
+            patterns = find_patterns(resolve)
+    return {
+        str(split): list(dict.fromkeys(file for each in listed for file in resolve(each)))
+        for split, listed in patterns.items()
+    }

@@ -18,6 +18,7 @@ from .chain.inlet import adopted, inlets_of, late_names, nodes_of, salted, with_
 from .chain.parts import CONCATENATION, resolved
 from .chain.run import Run
 from .chain.shares import row_count
+from .chain.start import Start, this_worker
 from .chain.states import Beginning, State, as_text, deferred
 from .chain.steps import Cast, ColumnFilter, Fold, Rename, WithoutLate, aligned, kind_of, with_casts
 from .features.base import recast
@@ -26,7 +27,6 @@ from .internals import Stock, Wrappers
 from .json_casts import cast_to_json, reading_text, with_common_json
 from .rows.late import collatable
 from .rows.values import holds_media
-from .start import Start, this_worker
 
 
 def _storing(name: str) -> Callable[..., Any]:

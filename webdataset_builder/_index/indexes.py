@@ -22,8 +22,7 @@ from .._tar.index_formats import (
     write_kept_index,
 )
 from .._tar.samples import Naming
-from .checks import agrees
-from .index import Index, Stored, stale
+from .index import Index, Stored, agrees, stale
 from .scan import can_hop_through, is_compressed, scan, try_scan_copy
 from .shard import Shard
 

@@ -18,8 +18,7 @@ from .._errors import (
     TransferError,
     public_url,
 )
-from .._files.pairing import base_name, patterns_of
-from .._files.patterns import find_files
+from .._files.patterns import base_name, find_files, patterns_of
 from .._options import is_path
 from .._storage.storage import Storage, has_neighbours, path_of
 from .._storage.volumes import uncut

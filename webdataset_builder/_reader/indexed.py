@@ -10,8 +10,7 @@ import numpy as np
 
 from .._columns.chunk import HEAD, Chunk
 from .._columns.selection import Selection
-from .._index.checks import IndexMismatch, check_listed, headers_in, with_names
-from .._index.index import Index, stale
+from .._index.index import Index, IndexMismatch, check_listed, headers_in, stale, with_names
 from .._index.shard import Position
 from .._storage.cache.copies import local_copy
 from .._storage.local import LocalFile

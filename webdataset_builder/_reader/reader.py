@@ -7,7 +7,7 @@ Each span goes through the same stages:
     choose    the samples that count                              `_fetch`, choosing.py
     fetch     their bytes, a part at a time                       indexed.py, sequential.py
     convert   each part to a table, on threads                    `convert`
-    settle    the table's problems, as `on_error` says            batch.py
+    settle    the table's problems, as `on_error` says            part.py
 """
 
 from collections.abc import Generator, Sequence
@@ -37,13 +37,12 @@ from .._storage.volumes import blame_shard
 from .._subset.sides import Sides
 from .._tar.samples import Samples
 from .._threads import PARALLEL_REQUESTS, ordered_map, thread_count
-from .batch import Batch, settle
 from .bundles import read_bundle
 from .choosing import Chooser, matched
 from .indexed import indexed_parts
 from .inflate import bounded_parts
 from .lookahead import Lookahead
-from .part import Cursor, Grid, OpenShard, Part
+from .part import Batch, Cursor, Grid, OpenShard, Part, settle
 from .report import Report
 from .sequential import NeedsRandomAccess, sequential_parts
 

@@ -16,8 +16,19 @@ from .._order.epoch import Cut, Division, Order, Span
 from .._order.stretches import Stretches, joined, length, portion, stretch
 from .._plan.plan import Ordering
 from .._storage.storage import Storage
-from .checkpoint import START, Checkpoint, Dealt, State, cuts_in, division_in, packed, upgraded
-from .identity import Identity, division_digest, require_equal
+from .checkpoint import (
+    START,
+    Checkpoint,
+    Dealt,
+    Identity,
+    State,
+    cuts_in,
+    division_digest,
+    division_in,
+    packed,
+    require_equal,
+    upgraded,
+)
 from .share import Share, order_of
 
 Cuts = tuple[Cut, ...]

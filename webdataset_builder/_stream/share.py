@@ -13,7 +13,7 @@ from .._order.epoch import FEWEST_WHOLE_SHARDS, Division, Order, Span, sample_co
 from .._order.stretches import NOTHING, Stretches, below, cut, joined, length, lengths, stretch
 from .._order.windows import Buckets, Windows
 from .._plan.plan import Ordering
-from .._reader.batch import Batch
+from .._reader.part import Batch
 from .._reader.reader import Reader
 from .._reader.report import Report
 from .._storage.storage import CurrentSources

@@ -14,7 +14,7 @@ from .._index.shard import Position
 from .._order.epoch import Span, sample_count
 from .._order.windows import Buckets, Windows
 from .._plan.plan import Plan
-from .._reader.batch import Batch
+from .._reader.part import Batch
 from .._tar.buffers import Ints
 from .checkpoint import Checkpoint, ShortBatch, bits_text
 from .gauge import Floats, Gauge

@@ -14,12 +14,22 @@ from .._index.shard import Position, Shard
 from .._order.epoch import FEWEST_WHOLE_SHARDS, MOST_SHARES, Cut, Division, Order, Span
 from .._order.stretches import Stretches, cut, stretch, without
 from .._plan.plan import Ordering
-from .._reader.batch import Batch
 from .._reader.counts import counted, split_spans
+from .._reader.part import Batch
 from .._reader.reader import Reader, whole_spans
-from .checkpoint import START, STATE_VERSION, Checkpoint, State, cuts_text, division_in, upgraded
+from .checkpoint import (
+    START,
+    STATE_VERSION,
+    Checkpoint,
+    Identity,
+    State,
+    cuts_text,
+    division_digest,
+    division_in,
+    require_equal,
+    upgraded,
+)
 from .gauge import Gauge
-from .identity import Identity, division_digest, require_equal
 from .resume import EarlierRun, SavedWorker, own_workers
 from .share import Epoch, Share, order_of
 

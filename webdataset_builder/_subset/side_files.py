@@ -22,8 +22,7 @@ from .._columns.lookup import Lookup, loose_keys
 from .._columns.side import Side
 from .._columns.types import Schema
 from .._errors import SchemaError, naming, public_url
-from .._files.pairing import base_name, patterns_of
-from .._files.patterns import find_files
+from .._files.patterns import base_name, find_files, patterns_of
 from .._options import Join, is_files, is_path
 from .._progress import progress
 from .._storage.storage import Storage, threads_for

@@ -25,7 +25,7 @@ from .._columns.encode import encode
 from .._columns.side import Side, in_large_chunks, key_choices, key_column
 from .._columns.types import NULL, Schema, Type, join, type_of
 from .._errors import ShardError, public_url
-from .._files.pairing import base_name
+from .._files.patterns import base_name
 from .._storage.source import RangeFile, Source
 from .._storage.tar_stream import TarStream
 from .._tar.header import checked_size

@@ -18,7 +18,7 @@ from .._options import Options
 from .._order.epoch import Span
 from .._plan.draft import Draft, Seen
 from .._plan.plan import Plan
-from .._reader.batch import settle
+from .._reader.part import settle
 from .._reader.reader import Reader
 from .._reader.report import Report
 from .._storage.access import Access

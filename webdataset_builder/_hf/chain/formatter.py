@@ -19,13 +19,14 @@ from ..._columns.late import LATE
 from ..._threads import ordered_map
 from ..features.media import Image
 from ..features.schemas import columns_with_keywords, has_keywords
+from ..rows.casts import Rows, cast_rows, converted_rows
 from ..rows.decoding import Decoder, Skipped, encoded_rows
 from ..rows.late import LateNames, declared_table, packed_rows
 from ..rows.tensors import ARRAY_FORMATS, Tensors
 from ..rows.values import Row, without_context
 from .inlet import adopted, inlets_of, late_names, merger, nodes_below
 from .states import Page, Pages, Progress, Read, State
-from .steps import Rows, cast_rows, converted_rows, kind_of
+from .steps import kind_of
 from .tables import cast, in_sizes, resumable
 
 

@@ -19,7 +19,7 @@ from .. import internals
 from ..rows.values import Row
 from .inlet import ShardsIterable, inlets_of, nodes_below, over, with_inlets, with_streams
 from .run import Run
-from .steps import Link, Step, kind_of
+from .steps import KeepingFeatures, Link, Step, kind_of
 
 TAKE, SKIP = "TakeExamplesIterable", "SkipExamplesIterable"
 CONCATENATION = "VerticallyConcatenatedMultiSourcesExamplesIterable"
@@ -50,7 +50,7 @@ def resolved(node: Any, everywhere: bool = True, is_one_shard: bool = False) -> 
         return over(node, [resolved(n, everywhere, is_one_shard) for n in nodes_below(node)])
     if chain := by_count(node):
         return chain
-    if kind == SKIP and (keys := _keys_only(node.ex_iterable)):
+    if kind == SKIP and _reads_each_shard_once(node) and (keys := _keys_only(node.ex_iterable)):
         return _without(resolved(node.ex_iterable, everywhere, is_one_shard), keys, node.n)
     return _whole(node, is_one_shard)
 
@@ -128,6 +128,11 @@ class KeyRows(Link):
         return self._state_dict
 
 
+def _reads_each_shard_once(chain: Any) -> bool:
+    urls = [shard.url for inlet in inlets_of(chain) for shard in inlet.stream.shards]
+    return len(set(urls)) == len(urls)
+
+
 def _keys_only(node: Any, needs_values: bool = False) -> Any:
     """A chain that gives the same samples in the same order, with their keys. None if unsure."""
     if isinstance(node, ShardsIterable):
@@ -164,7 +169,7 @@ def _samples_in(table: pa.Table) -> Iterator[Sample]:
 # As a last resort, each worker reads the whole part and keeps every n-th row.
 
 
-class Whole(Step):
+class Whole(KeepingFeatures, Step):
     def __init__(self, ex_iterable: Any, is_one_shard: bool) -> None:
         super().__init__(ex_iterable)
         self._is_one_shard = is_one_shard
@@ -172,14 +177,6 @@ class Whole(Step):
     @property
     def num_shards(self) -> Any:
         return 1 if self._is_one_shard else self.ex_iterable.num_shards
-
-    @property
-    def is_typed(self) -> Any:
-        return self.ex_iterable.is_typed
-
-    @property
-    def features(self) -> Any:
-        return self.ex_iterable.features
 
     def __iter__(self) -> Iterator[tuple[Any, Row]]:
         yield from self.ex_iterable

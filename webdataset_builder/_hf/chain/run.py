@@ -13,9 +13,9 @@ from ..rows.values import Row
 from . import buffer, tables
 from .formatter import Formatter, mapped_rows
 from .inlet import ShardsIterable, inlets_of, nodes_below, over, salted
-from .interleave import interleaved
 from .states import Pages, Progress, Read, State, check_layout, copied, deferred
-from .steps import Link, Step, kind_of
+from .steps import KeepingFeatures, Step, kind_of
+from .tables import interleaved
 
 _KNOWN: dict[str, Callable[[Any, State, Read], Pages]] = {
     buffer.KIND: buffer.pages,
@@ -31,18 +31,10 @@ _KNOWN: dict[str, Callable[[Any, State, Read], Pages]] = {
 }
 
 
-class Run(Link):
+class Run(KeepingFeatures):
     """Stands wherever stock's code reads from a chain of ours."""
 
     _state_dict: Progress
-
-    @property
-    def is_typed(self) -> Any:
-        return self.ex_iterable.is_typed
-
-    @property
-    def features(self) -> Any:
-        return self.ex_iterable.features
 
     @property
     def iter_arrow(self) -> Any:

@@ -22,7 +22,7 @@ from ..._index import references
 from ..._index.references import SCHEME, Reference
 from ..._media.resize import Draw
 from ..._storage.access import Access
-from ..._stream.identity import file_name
+from ..._stream.checkpoint import file_name
 
 LISTS = (datasets.List, datasets.LargeList)
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from . import internals
-from .chain.states import Beginning
+from .. import internals
+from .states import Beginning
 
 # The places in the shared array. From `_USED` on, each worker has one.
 _EPOCH, _LOADS, _IS_READ_BY_WORKERS, _USED = range(4)
