@@ -1,4 +1,4 @@
-"""The builder. `datasets` names it after this file, and patches `open` and `os` here: no I/O."""
+"""The builder. `datasets` names it after this file."""
 
 import copy
 import warnings
@@ -51,6 +51,8 @@ from .rows.values import as_torch
 from .user_code import user_code
 
 CACHE_FORMAT = "webdataset-builder-1"
+# Without this mark, `datasets` would import SciPy to patch file functions that we never call here.
+_patched_for_streaming = True
 
 
 class _Renamed(Exception):
