@@ -66,7 +66,8 @@ static __m256i add_neighbours(Lanes a, Lanes b) {
 }
 static void narrow(uint8_t *bytes, const Lanes terms[GROUP]) {
     __m256i x = add_neighbours(terms[0], terms[1]), y = add_neighbours(terms[2], terms[3]);
-    Lanes sums = (Lanes)_mm256_permute2x128_si256(x, y, 0x21) + (Lanes)_mm256_blend_epi32(x, y, 0xF0);
+    Lanes sums = (Lanes)_mm256_permute2x128_si256(x, y, 0x21) +
+                 (Lanes)_mm256_blend_epi32(x, y, 0xF0);
     __m256i whole = (__m256i)((sums + 128) >> 8);
     __m128i low = _mm256_castsi256_si128(whole), high = _mm256_extracti128_si256(whole, 1);
     _mm_storeu_si128((void *)bytes, _mm_packus_epi16(low, high));
@@ -120,7 +121,7 @@ static bool make_filter(Filter *filter, double start, double end, int limit, int
     double ratio = (end - start) / size, reach = MAX(ratio, 1);
     int taps = filter->taps = GROUP * (int)ceil(2 * reach / GROUP);
     if (taps > MOST_TAPS) return false;
-    /* Results come in groups, which spare ones without weights fill up. */
+    /* Results are made in groups. Spare ones, whose weights are zero, fill up the last group. */
     filter->spans = calloc(size + GROUP, sizeof(Span));
     filter->weights = calloc(size + GROUP, taps * PIXEL * sizeof(uint16_t));
     if (!filter->spans || !filter->weights) return false;
@@ -146,7 +147,7 @@ static bool make_filter(Filter *filter, double start, double end, int limit, int
     return true;
 }
 
-/* Blends `count` rows into one, a block at a time. So all need a block to spare. */
+/* Blends `count` rows into one. It works in whole blocks, so it may pass a row's end by one. */
 static void filter_down(uint16_t *blend, const uint8_t **rows, const uint16_t *weights, int count,
                         size_t length) {
     Lanes spread[MOST_TAPS];
@@ -175,7 +176,7 @@ static inline void filter_across(uint8_t *row, const uint16_t *blend, Filter fil
     }
 }
 
-/* The target. Only its two usual layouts have ways of their own, and those only for colour. */
+/* The target */
 
 /* The compiler vectorizes this loop. */
 static void store_planes(uint8_t *restrict red, uint8_t *restrict green, uint8_t *restrict blue,
@@ -184,7 +185,7 @@ static void store_planes(uint8_t *restrict red, uint8_t *restrict green, uint8_t
         red[x] = row[0], green[x] = row[1], blue[x] = row[2];
 }
 
-/* `out` is the row's lowest address. Each four pixels spill four bytes onto the next ones. */
+/* `out` is the row's lowest address. A shuffle writes four bytes more than its four pixels. */
 static void store_packed(uint8_t *out, const uint8_t *row, Py_ssize_t width, bool is_mirrored) {
     static const uint8_t forwards[16] = {0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14};
     static const uint8_t backwards[16] = {12, 13, 14, 8, 9, 10, 4, 5, 6, 0, 1, 2};
@@ -252,7 +253,8 @@ static bool make_ring(Ring *ring, size_t rows, size_t width) {
     return ring->memory;
 }
 
-/* No row is aligned: the library would write it past the cache, and reading it would be slow. */
+/* Rows are misaligned on purpose. The library writes an aligned row around the processor's cache,
+ * which makes it several times slower to read. */
 static uint8_t *row_of(Ring ring, int line) {
     return ring.memory + line % ring.rows * ring.stride + PIXEL;
 }
@@ -422,7 +424,8 @@ static bool parse(PyObject *item, Job *job) {
     if (job->target.ndim != 3 || job->target.itemsize != 1 || (shape[2] != 1 && shape[2] != 3) ||
         MIN(shape[0], shape[1]) < 1 || MAX(shape[0], shape[1]) > UINT16_MAX)
         PyErr_SetString(PyExc_ValueError, "a target is height by width by 1 or 3 bytes");
-    else if (!(0 <= job->left && job->left <= job->right && 0 <= job->top && job->top <= job->bottom))
+    else if (!(0 <= job->left && job->left <= job->right &&
+               0 <= job->top && job->top <= job->bottom))
         PyErr_SetString(PyExc_ValueError, "a box is left, top, right and bottom");
     else if (job->factor != 1 && job->factor != 2 && job->factor != 4 && job->factor != 8)
         PyErr_SetString(PyExc_ValueError, "a factor is 1, 2, 4 or 8");

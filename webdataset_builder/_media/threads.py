@@ -21,7 +21,8 @@ SMALLEST_FOR_THREADS = 4 << 10
 RUN_ENCODED_BYTES = 256 << 10
 RUN_DECODED_BYTES = 8 << 20
 AHEAD_DECODED_BYTES = 256 << 20
-# The kernel takes so many runs at once. It must then wait for the GIL, and Ctrl-C for it.
+# The kernel takes so many runs in one call. Each call ends in a wait for the GIL, but Ctrl-C has to
+# wait for a call to end.
 RUNS_IN_A_CALL = 8
 
 
