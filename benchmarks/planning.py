@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from webdataset_builder._hf.chain.states import saved_workers
+from webdataset_builder._hf.chain.states import Beginning, saved_workers
 from webdataset_builder._index.shard import Position, Shard
 from webdataset_builder._options import Options
 from webdataset_builder._order.epoch import ROUND, Cut, Division, Order
@@ -55,7 +55,7 @@ def _states(stream: Stream) -> list[dict[str, Any]]:
         checkpoint = Checkpoint(positions=positions, window=4, steps=1, slot=WINDOW // 2)
         checkpoint = checkpoint._replace(left=share.left(checkpoint))
         source = replace(stream, division=division).state(checkpoint)
-        return {"dataset_state": {"epoch": 0, "examples_iterable": json.dumps({"tables": source})}}
+        return {"dataset_state": Beginning(0, json.dumps({"tables": source})).as_state()}
 
     return [
         {

@@ -26,6 +26,7 @@ from webdataset_builder._columns.arrays import (
 )
 from webdataset_builder._columns.codecs import Codecs
 from webdataset_builder._errors import ShardError
+from webdataset_builder._hf.chain.states import Beginning
 from webdataset_builder._index.sidecars import read_count_file
 from webdataset_builder._media.audio import for_ffmpeg, read_sound
 from webdataset_builder._storage.source import PlainSource, Stat
@@ -38,6 +39,7 @@ from webdataset_builder._tar.samples import Naming, group, regroup
 from webdataset_builder._tar.scanner import Scanner
 
 INDEX = b"v1.2 2\njpg 512 3 a.jpg cls 1536 1 a.cls\njpg 2560 600 d/b.jpg\n"
+SAVED = Beginning(2, '{"tables": {"checkpoint": {"rows": 7, "positions": [{"span": 1}]}}}')
 KEPT_INDEX = write_kept_index(read_dali_index(INDEX))
 
 
@@ -118,6 +120,13 @@ def fuzz_side(data):
         rows = np.arange(len(side.table))
         assert all(len(side.column(name, rows)[0]) == len(rows) for name in side.names)
         assert len(side.lookup.strings) == len(rows)
+
+
+def fuzz_state(data):
+    """Only the very text that was saved gets past the check, to the code that reads it."""
+    with suppress(ValueError):
+        state = SAVED.as_state() | {"examples_iterable": data.decode("latin-1")}
+        assert Beginning.of_state(state) == SAVED
 
 
 class InMemory(PlainSource):
@@ -237,4 +246,5 @@ TARGETS = {
     "containers": (fuzz_containers, container_seeds),
     "sound": (fuzz_sound, sound_seeds),
     "side": (fuzz_side, side_seeds),
+    "state": (fuzz_state, lambda: [SAVED.as_state()["examples_iterable"].encode()]),
 }

@@ -8,7 +8,7 @@ import pytest
 from datasets.distributed import split_dataset_by_node
 
 from tests.order.shards import numbers, stream, write_shards
-from webdataset_builder._hf.chain.states import inlet_states
+from webdataset_builder._hf.chain.states import Beginning, inlet_states
 
 
 def is_kept(number):
@@ -30,14 +30,14 @@ CASES["by node"] = lambda ds: split_dataset_by_node(ds, 1, 3, strategy="examples
 
 
 def sources_states(dataset):
-    return inlet_states(json.loads(dataset.state_dict()["examples_iterable"]))
+    return inlet_states(json.loads(Beginning.of_state(dataset.state_dict()).chain))
 
 
 def rest_from(source_state, dataset):
     """The rows of a stream without steps, from the state of its source alone."""
-    state = dataset.state_dict()
-    chain = json.loads(state["examples_iterable"]) | {"tables": source_state}
-    state["examples_iterable"] = json.dumps(chain)
+    saved = Beginning.of_state(dataset.state_dict())
+    chain = json.loads(saved.chain) | {"tables": source_state}
+    state = Beginning(saved.epoch, json.dumps(chain)).as_state()
     resumed = dataset.with_format(None)
     resumed.load_state_dict(state)
     return numbers(resumed)

@@ -12,6 +12,7 @@ from datasets.distributed import split_dataset_by_node
 from tests.order.shards import numbers, saved, stream, write_counts, write_indexes, write_shards
 from tests.servers import serve
 from webdataset_builder import WebDatasetError
+from webdataset_builder._hf.chain.states import Beginning
 
 COUNTS = [4, 3, 5, 2, 6]
 
@@ -122,8 +123,8 @@ def test_a_state_outlives_a_signature(tmp_path):
 def test_a_later_version_is_refused(tmp_path, name):
     dataset = stream(write_shards(tmp_path, COUNTS))
     state = state_after(dataset, 5)
-    chain = re.sub(f'"{name}": \\d', f'"{name}": 9', state["examples_iterable"])
-    for later in {"examples_iterable": chain}, {"version": 9}:
+    chain = re.sub(f'"{name}": \\d', f'"{name}": 9', Beginning.of_state(state).chain)
+    for later in Beginning(0, chain).as_state(), {"version": 9}:
         with pytest.raises(ValueError, match=r"version 9"):
             resumed(dataset, state | later)
 

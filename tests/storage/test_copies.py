@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from webdataset_builder._storage.cache.copies import local_copy
+from webdataset_builder._storage.local import local_copy
 
 FORK = multiprocessing.get_context("fork")
 

@@ -14,7 +14,7 @@ from .._index.scan import scan
 from .._index.shard import Shard
 from .._progress import progress
 from .._reader.reader import Reader
-from .._storage.cache.copies import local_copy
+from .._storage.local import local_copy
 from .._storage.storage import threads_for
 from .._storage.volumes import blame_shard
 from .._subset.sides import Sides

@@ -31,9 +31,8 @@ from .._survey.grouping import refuse_parallel_folders
 from .._survey.load import Load
 from .._writer.folder import Split, check_split_names, drafted
 from .loose import MediaFolder, is_description, loose_splits
-from .main import given_options
+from .main import Result, counted, given_options, problem_facts
 from .repack import Repacker
-from .terminal import Result, counted, problem_facts
 from .verify import open_input, settled_reader
 
 CONVERT_FIRST = "Convert to plain tars first, and then those."

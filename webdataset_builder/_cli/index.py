@@ -14,7 +14,7 @@ from .._storage.storage import path_of
 from .._storage.volumes import blame_shard
 from .._tar.index_formats import write_dali_index
 from .._threads import ordered_map, thread_count
-from .terminal import Result, counted, problem_facts, problem_lines
+from .main import Result, counted, problem_facts, problem_lines
 from .verify import open_input
 
 

@@ -36,8 +36,16 @@ from .._storage.storage import Storage
 from .._storage.volumes import volumes_of
 from .._tar.keys import KEY
 from .census import Census, combined, take_census
-from .main import given_options
-from .terminal import Result, counted, printable, problem_facts, problem_lines, size_text, table
+from .main import (
+    Result,
+    counted,
+    given_options,
+    printable,
+    problem_facts,
+    problem_lines,
+    size_text,
+    table,
+)
 from .verify import open_input
 
 MOST_EXAMPLES, LONGEST_EXAMPLE, FEWEST_FOLDED = 3, 60, 3

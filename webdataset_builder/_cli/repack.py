@@ -23,8 +23,7 @@ from .._index.shard import Shard
 from .._progress import progress
 from .._reader.part import Part
 from .._reader.reader import Reader
-from .._storage.cache.copies import local_copy
-from .._storage.local import LocalFile
+from .._storage.local import LocalFile, local_copy
 from .._storage.source import Source, changed
 from .._storage.storage import Storage, is_local
 from .._storage.tar_stream import TarStream

@@ -25,8 +25,7 @@ from .._survey.grouping import GroupingCheck
 from .._survey.inference import fields_text
 from .._tar.members import names_text
 from .._threads import check_stop, ordered_map, thread_count
-from .main import given_options
-from .terminal import Result, counted, problem_facts, problem_lines
+from .main import Result, counted, given_options, problem_facts, problem_lines
 
 
 def run(arguments: Namespace) -> Result:

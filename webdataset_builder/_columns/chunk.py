@@ -17,8 +17,7 @@ from .._tar.members import FILE, SPARSE, Members, name_text
 from .._tar.samples import Samples
 from .codecs import REMEMBERED_FIELDS
 from .encode import spread
-from .paths import ABSENT, array_at, value_at
-from .selection import Lift, Selection
+from .selection import ABSENT, Lift, Selection, array_at, value_at
 from .types import Type, type_of, unlabelled
 
 # The type that a fast path is tried with comes from this many of the members.

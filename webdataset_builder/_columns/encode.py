@@ -1,12 +1,14 @@
-"""The plain path: Python values to an Arrow array of a type that accepts them."""
+"""Makes Arrow arrays of Python values, which is the plain path, and of other arrays' rows."""
 
 import json
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from .._tar.buffers import Ints, runs_of
 from .types import JSON, LABEL, NULL, Array, Declared, Digits, Leaf, Type, arrow_type
 
 # What `encode` raises for a value that its type cannot hold after all.
@@ -105,3 +107,34 @@ def _declared(values: list[Any], type_: Declared) -> pa.Array:
     if type_.arrow == pa.bool_() and is_number and converted.cast(array.type) != array:
         raise ValueError("only 0 and 1 are truth values")
     return converted
+
+
+# Rows in another order, without the copy of all chunks that Arrow's `take` begins with
+
+# Rows of this size are sliced, since `take` would move the numbers of an array one by one.
+SMALLEST_SLICED_ROW = 16 << 10
+LARGEST_JOINED = 1 << 30
+
+
+def take_each(table: pa.Table, groups: Iterable[Ints]) -> Iterator[pa.Table]:
+    """`table.take(rows)` for each group of rows. No result keeps `table` alive."""
+    if table.nbytes < min(SMALLEST_SLICED_ROW * len(table), LARGEST_JOINED):
+        yield from map(table.combine_chunks().take, groups)
+        return
+    rows = table.to_batches(max_chunksize=1)
+    for group in groups:
+        yield pa.Table.from_batches([pa.concat_batches([rows[row] for row in group.tolist()])])
+
+
+def take_scattered(column: pa.ChunkedArray, rows: Ints) -> pa.Array:
+    """`column.take(rows)` as one array, for a few rows of a large column."""
+    if not len(rows):
+        return pa.nulls(0, column.type)
+    chunks, order = column.chunks, rows.argsort()
+    starts, ascending = np.cumsum([0, *map(len, chunks)]), rows[order]
+    homes = starts.searchsorted(ascending, "right") - 1
+    pieces = [
+        chunks[homes[run.start]].take(ascending[run] - starts[homes[run.start]])
+        for run in runs_of(homes)
+    ]
+    return pa.concat_arrays(pieces).take(order.argsort())

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from .._tar.buffers import Ints, ranges_of
 from .._tar.members import names_text
-from .take import take_scattered
+from .encode import take_scattered
 
 Hashes: TypeAlias = npt.NDArray[np.uint64]
 Spelling: TypeAlias = Callable[[pa.LargeBinaryArray], pa.LargeBinaryArray]

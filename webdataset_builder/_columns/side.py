@@ -19,10 +19,9 @@ from .._tar.buffers import Ints
 from .._tar.keys import KEY, URL
 from .._tar.members import name_text
 from . import types
-from .encode import encode
+from .encode import encode, take_scattered
 from .lookup import Lookup, as_bytes, loose_keys, normal_keys
-from .paths import ABSENT, array_at, paths_in, splits_of, value_at
-from .take import take_scattered
+from .selection import ABSENT, array_at, paths_in, splits_of, value_at
 from .types import NULL, Media, Schema, Type
 
 SPELL_ALIKE = (

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from .._columns.paths import splits_of
+from .._columns.selection import splits_of
 from .._errors import SchemaError
 from .._index.shard import Shard
 from .._options import Options

@@ -7,8 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from .._errors import DamagedShardError, TransferError, WebDatasetError, logger, public_url
-from .._storage.cache.copies import local_copy
-from .._storage.local import LocalFile
+from .._storage.local import LocalFile, local_copy
 from .._storage.source import Source
 from .._storage.tar_stream import TarBuffer, TarStream, shard_compression
 from .._tar.buffers import Bytes, Ranges

@@ -16,8 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._columns.codecs import RAW, Codecs
-from .._columns.paths import splits_of, starts_of
-from .._columns.selection import Feed, Lift, Selection
+from .._columns.selection import Feed, Lift, Selection, splits_of, starts_of
 from .._columns.types import NULL, Schema, is_media
 from .._errors import SchemaError
 from .._options import OPTION_NAMES, Columns, Join, Options

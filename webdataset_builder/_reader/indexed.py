@@ -12,8 +12,7 @@ from .._columns.chunk import HEAD, Chunk
 from .._columns.selection import Selection
 from .._index.index import Index, IndexMismatch, check_listed, headers_in, stale, with_names
 from .._index.shard import Position
-from .._storage.cache.copies import local_copy
-from .._storage.local import LocalFile
+from .._storage.local import LocalFile, local_copy
 from .._storage.source import Source, concatenated
 from .._tar.buffers import Bytes, Ints, Mask, Ranges, runs_of
 from .._tar.members import BLOCK, Members

@@ -10,10 +10,9 @@ from typing import Any
 from .._errors import public_url
 from .._threads import PARALLEL_REQUESTS, ordered_map, thread_count
 from .access import CLOUDS, Access, protocol_of
-from .cache.copies import Downloaded, download
 from .cache.shards import CachedFile
 from .identity import COMMIT, identity, storable_url
-from .local import LocalFile
+from .local import Downloaded, LocalFile, download
 from .remote.file import RemoteFile
 from .remote.transport import Response, retried
 from .source import Source

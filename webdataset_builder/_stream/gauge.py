@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from .._columns.paths import array_at, paths_in, splits_of, value_at
+from .._columns.selection import array_at, paths_in, splits_of, value_at
 from .._columns.types import Media
 from .._index.references import embedded
 from .._media import files

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from .. import _sizes
-from .._columns.take import take_each
+from .._columns.encode import take_each
 from .._index.shard import Position
 from .._order.epoch import Span, sample_count
 from .._order.windows import Buckets, Windows

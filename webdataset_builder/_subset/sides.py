@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from .._columns.chunk import Decoder
 from .._columns.lookup import Lookup, normal_keys
-from .._columns.paths import starts_of
+from .._columns.selection import starts_of
 from .._columns.side import SPELL_ALIKE, Match, Rows, Side
 from .._columns.types import STRING, Digits
 from .._errors import OR_SKIP, SchemaError

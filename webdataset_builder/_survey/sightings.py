@@ -6,7 +6,7 @@ from contextlib import closing
 from dataclasses import replace
 
 from .._columns.chunk import Decoder
-from .._columns.paths import paths_in
+from .._columns.selection import paths_in
 from .._columns.side import Match, Side
 from .._columns.types import Schema, is_media, type_of
 from .._errors import SchemaError

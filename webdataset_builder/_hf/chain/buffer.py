@@ -15,7 +15,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from ..._columns.take import take_each
+from ..._columns.encode import take_each
 from ..._order.random import draws
 from ..._tar.buffers import Ints
 from .states import Page, Pages, Progress, Read, State, copied

@@ -1,6 +1,7 @@
 """A stream's state. That of its chain is plain JSON, nested as the nodes are."""
 
 import json
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -42,7 +43,8 @@ class Beginning(NamedTuple):
     def as_state(self) -> State:
         """The chain's part is one value, so that the keys never change. PyTorch's distributed
         checkpoints load only the keys that a fresh state has, and take each from any rank."""
-        return {"version": STATE_VERSION, "epoch": self.epoch, "examples_iterable": self.chain}
+        chain = _with_checksum(self.chain)
+        return {"version": STATE_VERSION, "epoch": self.epoch, "examples_iterable": chain}
 
     @staticmethod
     def of_state(state: Any) -> "Beginning":
@@ -53,8 +55,11 @@ class Beginning(NamedTuple):
             )
         check_version({"version": STATE_VERSION, **state})
         chain = state["examples_iterable"]
-        # Releases up to 0.1 saved it as it is, and None for a worker that had not started.
-        text = chain if isinstance(chain, str) else as_text(chain or {})
+        if not isinstance(chain, str):
+            # Releases up to 0.1 saved it as it is, and None for a worker that had not started.
+            return Beginning(int(state["epoch"]), as_text(chain or {}))
+        if chain != _with_checksum(text := chain.partition(" ")[2]):
+            raise ValueError("The state is damaged, or was edited. Load an earlier checkpoint.")
         return Beginning(int(state["epoch"]), text)
 
     @property
@@ -108,6 +113,10 @@ def copied(state: Any) -> Any:
 
 def as_text(state: Any) -> str:
     return json.dumps(state and copied(state), default=lambda number: number.tolist())
+
+
+def _with_checksum(text: str) -> str:
+    return f"{zlib.crc32(text.encode(errors='replace')):08x} {text}"
 
 
 def deferred(state: Any) -> Any:

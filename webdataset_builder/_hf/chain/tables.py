@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from ..._columns.encode import take_each
 from ..._columns.late import late_columns, with_late
-from ..._columns.take import take_each
 from ..rows.casts import cast_table
 from ..rows.decoding import BYTES_AT_ONCE, ROWS_AT_ONCE
 from ..rows.late import declared_table

@@ -1,1 +1,1 @@
-"""Every copy of a shard on a local disk."""
+"""The shard cache."""
