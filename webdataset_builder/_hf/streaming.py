@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import partial, wraps
+from operator import itemgetter
 from typing import Any
 
 import datasets
@@ -108,13 +109,14 @@ class IterableDataset(datasets.IterableDataset):
             return
         if this_worker():
             fsspec.asyn.reset_lock()  # A thread that the fork left behind may hold it.
+        rows: Iterator[Any]
         if self._formatting and run.iter_arrow:
             formatter = internals.get_formatter(
                 self._formatting.format_type, features=self.features
             )
             rows = (formatter.format_row(table) for _, table in run.iter_arrow())
         else:
-            rows = (row for _, row in run)
+            rows = map(itemgetter(1), run)
         for row in rows:
             self._reached = reached
             yield row
