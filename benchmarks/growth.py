@@ -42,8 +42,9 @@ def write_side(path: Path, count: int) -> int:
 
 def stream(folder: Path, options: dict[str, Any]) -> None:
     options = {"split": "train", "streaming": True, "index_files": False, **options}
-    for _ in webdataset_builder.load(f"{folder}/*.tar", **options):
-        pass
+    with tempfile.TemporaryDirectory() as cache:  # No run finds the indexes of an earlier one.
+        for _ in webdataset_builder.load(f"{folder}/*.tar", cache_dir=cache, **options):
+            pass
 
 
 def kilobytes(name: str) -> int:

@@ -206,7 +206,13 @@ def npy_seeds():
 
 
 def index_seeds():
-    yield from (INDEX, b"v1.1 1\r\njpg 512 3 cls 1536 1\r\n", KEPT_INDEX, b'{"a.tar": 3}')
+    yield from (
+        INDEX,
+        b"v1.1 1\r\njpg 512 3 cls 1536 1\r\n",
+        KEPT_INDEX,
+        b"\xff" * 8,
+        b'{"a.tar": 3}',
+    )
     yield b'{"splits": {"train": {"filenames": ["a.tar"], "shard_lengths": [3]}}}'
 
 

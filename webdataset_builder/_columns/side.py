@@ -1,8 +1,10 @@
 """A side table: columns that `join` adds to samples by key. No column is ever copied whole."""
 
+import ctypes
 import hashlib
 import json
 import pickle
+import platform
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, reduce
 from itertools import accumulate
@@ -94,6 +96,8 @@ class Side:
         if self._shared:
             return self._shared
         self.__setstate__(shared := _in_shared_memory(vars(self)))
+        if platform.libc_ver()[0] == "glibc":  # It would keep the memory that the table has left.
+            ctypes.CDLL(None).malloc_trim(0)
         return shared
 
     def __setstate__(self, state: dict[str, Any] | Shared) -> None:

@@ -131,7 +131,7 @@ def write_kept_index(listing: Listing) -> bytes:
 def read_kept_index(data: bytes) -> Listing | None:
     """None if the file is damaged."""
     stream, crc = data[:-4], data[-4:]
-    if not stream or crc != _crc(stream):
+    if len(stream) <= len(crc) or crc != _crc(stream):  # Four 0xFF bytes are their own CRC-32.
         return None
     reader = pa.ipc.open_stream(stream)
     batch = reader.read_next_batch()
