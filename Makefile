@@ -27,7 +27,7 @@ kernel: .venv/dev
 unit: kernel system
 	$(BIN)/pytest -q -n 2 --dist worksteal
 
-installs: .venv/plain
+installs: .venv/plain system
 	PYTHON=$(PYTHON) .ci/installs
 
 benchmark: kernel system

@@ -49,7 +49,11 @@ LOADS = {
     "bad image": (BAD_IMAGE, {}, {BYTES % "jpg": 2, SKIP: 1, "verify --decode": None}),
     "no tensor": (tar_bytes({"a.pt": b"ol\xc3\xa1"}), {}, {BYTES % "pt": 1}),
     "late type": (LATE_TYPE, {"infer_samples": 1}, {"infer_samples='all'": 2, SKIP: 1}),
-    "late field": (LATE_FIELD, {"infer_samples": 1}, {"infer_samples='all'": 2}),
+    "late field": (
+        LATE_FIELD,
+        {"infer_samples": 1, "on_unknown_field": "warn"},
+        {"infer_samples='all'": 2},
+    ),
     "missing": (LATE_FIELD, {"missing": "raise"}, {"missing='null'": 2, "missing='skip'": 1}),
     "twice": (TWICE, {}, {SKIP: 1}),
     "large": (
