@@ -19,10 +19,10 @@ lint: .venv/dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-# Installing does without a kernel that fails to compile. This does not, and allows no warning.
+# Installing does without C that fails to compile. This does not, and allows no warning.
 kernel: .venv/dev
 	CFLAGS="-Wall -Wextra -Wshadow -Werror" $(BIN)/python hatch_build.py
-	$(BIN)/python -c "import webdataset_builder._media.kernel"
+	$(BIN)/python -c "import webdataset_builder._media.kernel, webdataset_builder._storage.reads"
 
 unit: kernel system
 	$(BIN)/pytest -q -n 2 --dist worksteal
@@ -34,7 +34,7 @@ benchmark: kernel system
 	$(INSTALL) --group benchmark
 	$(BIN)/python -m benchmarks $(ARGS)
 
-.venv/plain: pyproject.toml hatch_build.py webdataset_builder/_media/kernel.c | libjpeg
+.venv/plain: pyproject.toml hatch_build.py $(wildcard webdataset_builder/*/*.c) | libjpeg
 	$(PYTHON) -m venv .venv
 	$(INSTALL) "pip>=25.1"
 	$(INSTALL) --editable .

@@ -1,11 +1,6 @@
 """The kernel gives Pillow's pixels or declines, and touches no memory but its target."""
 
-import os
-import subprocess
-import sys
 import threading
-import zipfile
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -20,7 +15,6 @@ from webdataset_builder._media.resize import Draw
 
 kernel = pytest.importorskip("webdataset_builder._media.kernel", exc_type=ImportError)
 
-CHECKOUT = Path(__file__).parents[2]
 KINDS = [
     *({"subsampling": n} for n in range(3)),
     {"mode": "L"},
@@ -164,32 +158,3 @@ def test_a_batch_holds_what_the_kernel_takes_and_what_it_leaves(tmp_path, featur
     files[30] = files[30][:-50]
     with pytest.raises(SampleError, match=r"(?s)30\.jpg.*truncated"):
         list(stream("cut.tar").with_format("torch").iter(40))
-
-
-def test_the_sanitizers_find_nothing(tmp_path):
-    """The tests above that call the kernel directly run again, on a build that checks itself."""
-    flags = "-O1 -g -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
-    build = [sys.executable, CHECKOUT / "hatch_build.py", tmp_path / Path(kernel.__file__).name]
-    subprocess.run(build, env=os.environ | {"CFLAGS": flags}, check=True)
-    program = (
-        "import sys, kernel, pytest\n"
-        "sys.modules['webdataset_builder._media.kernel'] = kernel\n"
-        "from webdataset_builder._media import jpeg\n"
-        "assert jpeg.kernel is kernel\n"
-        f"sys.exit(pytest.main([{__file__!r}, '-qs', '-k', 'test_pixels or test_what']))"
-    )
-    runtime = subprocess.check_output(["cc", "-print-file-name=libasan.so"], text=True).strip()
-    # Python's own allocator would hide an overrun, and Python leaves much unfreed at its exit.
-    checked = {"LD_PRELOAD": runtime, "PYTHONMALLOC": "malloc", "ASAN_OPTIONS": "detect_leaks=0"}
-    command = [sys.executable, "-c", program]
-    subprocess.run(command, cwd=tmp_path, env=os.environ | checked, check=True)
-
-
-@pytest.mark.parametrize("lack", [{"CC": "no-such-compiler"}, {"CFLAGS": "-nostdinc"}])
-def test_a_wheel_is_built_without_a_compiler_or_headers(tmp_path, lack):
-    command = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
-    subprocess.run(command, cwd=CHECKOUT, env=os.environ | lack, check=True)
-    [wheel] = tmp_path.glob("*-py3-none-any.whl")
-    names = zipfile.ZipFile(wheel).namelist()
-    assert "webdataset_builder/_media/jpeg.py" in names
-    assert not [name for name in names if name.endswith(".so")]

@@ -24,9 +24,10 @@ def test_the_environment_is_clean():
     assert not any(map(importlib.util.find_spec, ["torch", "torchcodec", "jax", "ray"]))
 
 
-def test_the_jpeg_kernel_is_built_and_needs_no_library_of_the_system():
+def test_the_c_modules_are_built_and_need_no_jpeg_library_of_the_system():
     from webdataset_builder._media import kernel
 
+    assert importlib.util.find_spec("webdataset_builder._storage.reads")
     assert "jpeg" not in subprocess.check_output(["ldd", kernel.__file__], text=True)
     exported = subprocess.check_output(["nm", "-D", "--defined-only", kernel.__file__], text=True)
     assert exported.split()[2::3] == ["PyInit_kernel"]

@@ -13,12 +13,19 @@ from tests.index_support import link, values, write_index
 from tests.support import npy_bytes, ours, tar_bytes, write_tar
 from webdataset_builder import ShardError
 from webdataset_builder._index.scan import list_members
+from webdataset_builder._storage import local
 from webdataset_builder._storage.local import LocalFile
 from webdataset_builder._tar.scanner import Scanner
 
 FORMATS = [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT]
 # Bytes that a guess at the next header could mistake for one.
 DECOYS = [b"", b"ustar", tar_bytes({"inner.bin": bytes(30_000)})[:2048], bytes(9000)]
+
+
+@pytest.fixture(autouse=True, params=["C", "Python"])
+def reads(request, monkeypatch):
+    if request.param == "Python":
+        monkeypatch.setattr(local, "reads", None)
 
 
 def mixed_members(rng, count):

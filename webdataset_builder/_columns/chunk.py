@@ -119,7 +119,9 @@ class Decoder:
 
     def opens_sample(self, rows: Ints) -> Any:
         """Which of these rows, which ascend, is the first of its sample."""
-        return np.diff(self.samples.owner[rows], prepend=-1) != 0
+        owners, opens = self.samples.owner[rows], np.ones(len(rows), bool)
+        opens[1:] = owners[1:] != owners[:-1]
+        return opens
 
     def in_natural_order(self, rows: Ints) -> Ints:
         """By sample, and within a sample by field."""

@@ -65,6 +65,9 @@ def list_members(source: Source) -> tuple[Listing, Scanner]:
     width, hops = FIRST_READ, 0
     while not scanner.damage and (start := scanner.position) < size:
         check_stop()
+        if isinstance(source, LocalFile) and len(walked := scanner.walk(source.walk)):
+            found.append(walked)
+            continue
         if hops and scanner.needed == BLOCK and start + PIECE < size:
             found.append(scanner.feed(*_likely_headers(source, start, hops)))
         else:

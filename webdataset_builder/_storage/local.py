@@ -23,6 +23,7 @@ from filelock import BaseFileLock, FileLock
 
 from .._errors import AccessError, MissingShardError
 from .._tar.buffers import Bytes, Ints, gather, ranges_of
+from .._tar.members import DIRECTORY, FILE, NO_MEMBERS, Members
 from .._threads import check_stop, pause
 from .identity import is_recorded
 from .source import OtherVersion, PlainSource, Source, Stat, changed
@@ -30,6 +31,12 @@ from .source import OtherVersion, PlainSource, Source, Stat, changed
 if sys.platform != "win32":
     import fcntl
 
+try:
+    from . import reads
+except ImportError:  # The package was installed without a C compiler.
+    reads = None  # type: ignore[assignment]
+
+MOST_WALKED, MOST_NAME_BYTES = 1 << 14, 1 << 20
 # Below this, a copy costs less than a mapping.
 SMALLEST_MAP = 1 << 18
 # Linux and macOS fill at most 1,024 buffers in one call.
@@ -74,22 +81,31 @@ class LocalFile(PlainSource):
             data = self.read(first, int((starts + sizes).max()))
             return ranges_of(gather(data, starts - first, sizes))[0]
         data, places, order = pooled(int(sizes.sum())), sizes.cumsum() - sizes, starts.argsort()
-        memory, unwanted = data.data, memoryview(bytearray(self.seek_cost))
-        ranges = zip(*(numbers[order].tolist() for numbers in (starts, sizes, places)), strict=True)
-        calls: list[tuple[int, list[memoryview]]] = []
-        end = 0
-        for start, size, place in ranges:
-            has_room = calls and len(calls[-1][1]) < BUFFERS_PER_CALL
-            if has_room and 0 <= start - end <= len(unwanted):
-                calls[-1][1].append(unwanted[: start - end])
-            else:
-                calls.append((start, []))
-            calls[-1][1].append(memory[place : place + size])
-            end = start + size
+        ranges = np.stack([starts, sizes, places], axis=1, dtype=np.int64)[order]
         with self._open()[0] as file:
-            if not all(_fill(file, start, buffers) for start, buffers in calls):
+            is_whole = reads and reads.gather(file.fileno(), ranges, data)
+            if not (is_whole or _gather(file, ranges, data.data)):
                 raise changed(self.url)
         return data
+
+    def walk(self, start: int) -> Members:
+        """Some of the ordinary members of a tar, from this header on. Only `reads.c` finds any."""
+        if not reads:
+            return NO_MEMBERS
+        rows = pooled(MOST_WALKED * 5 * 8).view(np.int64).reshape(-1, 5)
+        names = pooled(MOST_NAME_BYTES)
+        with self._open()[0] as file:
+            count = reads.walk(file.fileno(), start, rows, names)
+        starts, offsets, sizes, is_directory, ends = rows[:count].T.copy()
+        buffers = [
+            None,
+            pa.py_buffer(np.append(0, ends)),
+            pa.py_buffer(names[: ends.max(initial=0)].copy()),
+        ]
+        kinds = np.where(is_directory, DIRECTORY, FILE).astype(np.uint8)
+        return Members(
+            pa.Array.from_buffers(pa.large_binary(), count, buffers), starts, offsets, sizes, kinds
+        )
 
     @contextmanager
     def peeking(self) -> Iterator[Callable[[int, int], bytes]]:
@@ -133,6 +149,21 @@ def mapped(descriptor: int, start: int, count: int) -> Bytes:
 def pooled(size: int) -> Bytes:
     """Arrow's pool hands out memory again, where NumPy would ask the system for fresh pages."""
     return np.frombuffer(pa.allocate_buffer(size), np.uint8)
+
+
+def _gather(file: FileIO, ranges: Ints, memory: memoryview) -> bool:
+    """As `read_ranges` in `reads.c`. False if the file ends first."""
+    unwanted, end = memoryview(bytearray(LocalFile.seek_cost)), 0
+    calls: list[tuple[int, list[memoryview]]] = []
+    for start, size, place in ranges.tolist():
+        has_room = calls and len(calls[-1][1]) < BUFFERS_PER_CALL
+        if has_room and 0 <= start - end <= len(unwanted):
+            calls[-1][1].append(unwanted[: start - end])
+        else:
+            calls.append((start, []))
+        calls[-1][1].append(memory[place : place + size])
+        end = start + size
+    return all(_fill(file, start, buffers) for start, buffers in calls)
 
 
 def _fill(file: FileIO, start: int, buffers: list[memoryview]) -> bool:

@@ -5,6 +5,7 @@ walk and is left in `damage`, so that the members before it are not lost.
 """
 
 from bisect import bisect_left
+from collections.abc import Callable
 
 import numpy as np
 
@@ -69,6 +70,14 @@ class Scanner:
         members = _in_order(found, runs, singles)
         if len(members):
             self._last = members[-1:]
+        return members
+
+    def walk(self, members_at: Callable[[int], Members]) -> Members:
+        """Passes the members that another parser has found, one after another from `position`."""
+        members = NO_MEMBERS if self._zero_bytes else members_at(self.position)
+        if len(members):
+            self._last, self.needed = members[-1:], BLOCK
+            self.position = int(self._last.end[0])
         return members
 
     def finish(self, size: int, rest: Bytes) -> None:
