@@ -15,8 +15,9 @@ import msgpack
 import numpy as np
 import pytest
 
+import webdataset_builder
 from tests.reader.routes import cached, mode, stream  # noqa: F401
-from tests.support import image_bytes, npy_bytes
+from tests.support import image_bytes, npy_bytes, ours, write_tar
 from webdataset_builder import WebDatasetError
 from webdataset_builder._columns.arrays import read_npy, read_npz, read_tenbin
 from webdataset_builder._storage.compression import zstd
@@ -238,6 +239,23 @@ def test_an_empty_array_has_the_lengths_that_all_others_have(stream):
         assert [row["npy"].shape for row in rows] == shapes
         assert last["npz"]["masks"].shape == (0, 3, 5)
     assert [a.shape for a in stream.column("npy", members, infer_samples=1)[:4]] == shapes
+
+
+@pytest.mark.parametrize("options", [{}, {"infer_samples": 1}], ids=["seen", "late"])
+@pytest.mark.parametrize("last", [(0, 4), (3, 5)], ids=["alike", "unlike"])
+def test_a_cache_keeps_the_shape_of_an_empty_array(tmp_path, options, last):
+    shapes = [(2, 4), (1, 4), (0, 4), last]
+    arrays = [{f"{n}.npy": npy_bytes(np.ones(shape, "f4"))} for n, shape in enumerate(shapes)]
+    shards = [write_tar(tmp_path / f"{n}.tar", members) for n, members in enumerate(arrays)]
+    expected = shapes if last == (0, 4) else [(2, 4), (1, 4), (0,), last]
+    for _ in "built", "opened":
+        dataset = ours(shards, **options).with_format("numpy")
+        assert [row["npy"].shape for row in dataset] == expected
+    if last == (0, 4):
+        webdataset_builder.write(dataset, tmp_path / "out")
+        for streaming in False, True:
+            again = webdataset_builder.load(tmp_path / "out", split="train", streaming=streaming)
+            assert [row["npy"].shape for row in again.with_format("numpy")] == shapes
 
 
 def test_a_declared_shape_holds_for_an_empty_array(mode):

@@ -66,6 +66,8 @@ def npy_column(
     # Whether 64-bit integers fit the type depends on their values.
     is_alike = dtype == type_.dtype and (dtype.kind == "f" or dtype.itemsize < 8)
     is_alike = is_alike and first.ndim == type_.ndim and first.flags.c_contiguous
+    pairs = zip(type_.lengths[1:], first.shape[1:], strict=False)
+    is_alike = is_alike and all(agreed in (0, length) for agreed, length in pairs)
     if not is_alike or not 0 < first.nbytes == stops[0] - starts[0]:
         return None
     array = pa.array(np.require(numbers[starts[0] :].view(dtype), requirements=["ALIGNED"]))

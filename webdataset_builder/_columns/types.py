@@ -5,6 +5,7 @@ exact text. `join` gives the narrowest type that holds the values of two types u
 type is written `[item]` and an object type `{key: type}`.
 """
 
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import reduce
@@ -49,6 +50,8 @@ class Array:
 
     An array of the shape (0, 4) is stored as an empty list, and gets its 4 back from here.
     """
+    needs_lengths: bool = False
+    """Holds such an array."""
 
 
 @dataclass(frozen=True)
@@ -250,7 +253,14 @@ def has_drifted(written: Schema, widest: Schema) -> bool:
     NULL and JSON are stored alike, but count as different here. Otherwise a column that widens
     from NULL to INT to JSON would seem to stop drifting, after tables had been left unwritten.
     """
-    return bool(arrow_type(written, null=pa.null()) != arrow_type(widest, null=pa.null()))
+    types = (arrow_type(schema, null=pa.null()) for schema in (written, widest))
+    return bool(operator.ne(*types)) or needed_lengths(written) != needed_lengths(widest)
+
+
+def needed_lengths(schema: Schema) -> dict[str, tuple[int, ...]]:
+    """Those after the first axis, for the columns whose empty arrays would lose them."""
+    arrays = {name: type_ for name, type_ in schema.items() if isinstance(type_, Array)}
+    return {name: type_.lengths[1:] for name, type_ in arrays.items() if type_.needs_lengths}
 
 
 def open_types(schema: Schema) -> Schema:
@@ -337,7 +347,8 @@ def _type_of_arrays(arrays: list[Any]) -> Type:
         if dtype.kind in "iu" and dtype.itemsize == 8:
             flat = np.concatenate([array for array in arrays if array.dtype == dtype], axis=None)
             long = max(int(flat.max(initial=0)), -int(flat.min(initial=0))) > EXACT_IN_FLOAT
-        joined = join(joined, Array(dtype.newbyteorder("="), ndim, long, _agreed(of_kind)))
+        lengths = _agreed(of_kind), any(0 in shape[:-1] for shape in of_kind)
+        joined = join(joined, Array(dtype.newbyteorder("="), ndim, long, *lengths))
     return joined
 
 
@@ -355,7 +366,8 @@ def _join_arrays(first: Array, second: Array) -> Type:
         return JSON
     # NumPy promotes uint64 and a signed integer to a float.
     dtype = np.dtype("i8") if kinds == set("iu") and dtype.kind == "f" else dtype
-    return Array(dtype, first.ndim, long, _agreed([first.lengths, second.lengths]))
+    lengths = _agreed([first.lengths, second.lengths])
+    return Array(dtype, first.ndim, long, lengths, first.needs_lengths or second.needs_lengths)
 
 
 def _keys_are_data(in_all: int, in_largest: int) -> bool:

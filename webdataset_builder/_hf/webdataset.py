@@ -43,6 +43,7 @@ from .features.schemas import (
     seeded,
     with_array_marks,
     with_keywords,
+    with_stored_shapes,
     without_empty_objects,
 )
 from .install import install
@@ -138,6 +139,7 @@ class WebDataset(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
     def _split_generators(self, dl_manager: Any) -> list[datasets.SplitGenerator]:
         if not self.config.data_files:
             raise ValueError("Pass data_files or data_dir, to say where the shards are")
+        self._is_streaming = dl_manager.is_streaming
         if dl_manager.is_streaming:
             self._connect(dl_manager.download_config)
         splits = self._shards_by_split()
@@ -157,7 +159,10 @@ class WebDataset(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
         self._reader = self._reader.with_schema(schema)
         selection = self._reader.plan.selection
         on_card = with_columns(self.card, selection), self._is_card_exact
-        features = adopt(self._declared or features_of(schema, *on_card), self._origin)
+        features = self._declared or features_of(schema, *on_card)
+        if not (self._declared or self._is_streaming):
+            features = with_stored_shapes(features, schema)
+        features = adopt(features, self._origin)
         self.info.features = with_array_marks(features, selection) if self._declared else features
 
     @property

@@ -34,6 +34,7 @@ from ..._columns.types import (
     Undecoded,
     arrow_type,
     join_schemas,
+    needed_lengths,
 )
 from ..._errors import SchemaError
 from ..._plan.plan import Plan
@@ -110,6 +111,15 @@ def seeded(card: datasets.Features | None, schema: Schema, plan: Plan) -> Schema
                 seeds[name] = LABEL
     joined = join_schemas(seeds, schema)
     return joined if selection.feeds is None else {name: joined[name] for name in schema}
+
+
+def with_stored_shapes(features: datasets.Features, schema: Schema) -> datasets.Features:
+    """In a cache, only a feature with a shape can tell that an empty list was of (0, 4)."""
+    shaped = {}
+    for name, lengths in needed_lengths(schema).items():
+        if all(lengths) and (cls := getattr(datasets, f"Array{1 + len(lengths)}D", None)):
+            shaped[name] = cls((None, *lengths), next(leaves(features[name])).dtype)
+    return datasets.Features(features | shaped)
 
 
 def without_empty_objects(schema: Schema) -> Schema:
