@@ -115,9 +115,10 @@ def test_the_state_is_refused_while_workers_hold_it(paths):
     assert sorted(flat(DataLoader(fresh, 4, num_workers=2))) == ALL and fresh.epoch == 1
 
 
-def test_a_state_does_not_reach_workers_that_run_already(paths):
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+def test_a_state_does_not_reach_workers_that_run_already(paths, kind):
     dataset = stream(paths)
-    loader = StatefulDataLoader(dataset, 4, num_workers=1, persistent_workers=True)
+    loader = kind(dataset, 4, num_workers=1, persistent_workers=True)
     assert flat(loader) == ALL
     dataset.load_state_dict(stopped(stream(paths), 5)[1])
     with pytest.raises(ValueError, match="persistent workers"):

@@ -99,7 +99,9 @@ class IterableDataset(datasets.IterableDataset):
         self._reached = None
         self._start.note_reader()
         is_for_loader = this_worker() or self._start.is_claimed
-        rows = self._rows(self._begin(this_worker()) if is_for_loader else None)
+        # An error has to wait for the first row: raised here, it would kill a persistent worker.
+        begins = is_for_loader and not self._start.has_missed_a_state
+        rows = self._rows(self._begin(this_worker()) if begins else None)
         return collatable(rows, late_names(self._chain))
 
     def _rows(self, begun: tuple[Run, bool] | None) -> Iterator[Any]:

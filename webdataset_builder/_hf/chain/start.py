@@ -44,6 +44,13 @@ class Start:
     def is_read_by_workers(self) -> bool:
         return bool(self._shared[_IS_READ_BY_WORKERS]) and not this_worker()
 
+    @property
+    def has_missed_a_state(self) -> bool:
+        """Whether one was loaded in the main process, after this worker had copied the stream."""
+        number, _ = this_worker() or (0, 1)
+        is_unused = not self._own[_USED + number % _MOST_WORKERS]
+        return is_unused and bool(self._loads != self._own[_LOADS]) and not self.is_claimed
+
     def set_epoch(self, epoch: int) -> None:
         self._asked_epoch = epoch
         if epoch != self.epoch:
@@ -75,8 +82,7 @@ class Start:
     def use(self) -> Beginning:
         """`upcoming`, for a pass that begins now."""
         number, count = this_worker() or (0, 1)
-        is_unused = not self._own[_USED + number % _MOST_WORKERS]
-        if is_unused and self._loads != self._own[_LOADS] and not self.is_claimed:
+        if self.has_missed_a_state:
             raise ValueError(
                 "The state was loaded after the persistent workers had started, and cannot reach "
                 "them. Make a new loader, or load the state of a StatefulDataLoader."
