@@ -20,7 +20,7 @@ from .._tar.keys import KEY, URL
 from . import internals
 from .chain.inlet import ShardsIterable, nodes_below, over
 from .chain.steps import Align, Rename, kind_of
-from .features.base import LISTS, Json, Origin, holds_json, is_json_structure, padded
+from .features.base import LISTS, Json, Origin, holds_json, is_json_structure, map_leaves, padded
 from .features.schemas import origin_of
 from .rows.casts import cast_array
 from .rows.decoding import ROWS_AT_ONCE
@@ -89,7 +89,12 @@ def _structured(features: Any, names: Collection[str] | None) -> list[str]:
 
 def cast_to_json(old: Any, new: Any) -> dict[str, Any]:
     """The columns of `new` in which `Json` takes the place of something else."""
-    return {n: f for n, f in (new or {}).items() if holds_json(f) and f != (old or {}).get(n)}
+
+    def places(feature: Any) -> Any:
+        return map_leaves(feature, lambda leaf: isinstance(leaf, datasets.Json))
+
+    holding = {name: feature for name, feature in (new or {}).items() if holds_json(feature)}
+    return {n: f for n, f in holding.items() if places(f) != places((old or {}).get(n))}
 
 
 # Caches
