@@ -32,6 +32,14 @@ def test_sound_is_decoded_ahead_only_for_a_loop_that_reads_it(tmp_path):
     np.testing.assert_array_equal([array for _, array in read], [s["array"] for s in unread])
 
 
+def test_lossless_sound_never_starts_ffmpeg(tmp_path):
+    members = {f"{number}.flac": sound_bytes(number, 20_000) for number in range(9)}
+    stream = ours(write_tar(tmp_path / "a.tar", members), streaming=True, num_threads=2)
+    for rows in stream, stream.map(dict, features=stream.features):
+        sounds = [row["flac"] for row in rows if len(row["flac"]["array"])]
+        assert [sound._is_started for sound in sounds] == [False] * 9
+
+
 @pytest.mark.parametrize("format", [None, "numpy"])
 def test_cached_rows_on_threads_equal_rows_by_index(tmp_path, format):
     members = {f"{number:02d}.png": image_bytes(number, (64, 64)) for number in range(12)}

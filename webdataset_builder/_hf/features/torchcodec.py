@@ -39,7 +39,9 @@ class AudioDecoder(_AudioDecoder):
         return AudioDecoder, (self._data, self.decoded_from), {"_items": self._items}
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or vars(self).get("_is_started", True):
+        """Asking whether a value is an array, or a decoded sound, must not start FFmpeg."""
+        is_probe = name.startswith("__") or name in ("shape", "channels")
+        if is_probe or vars(self).get("_is_started", True):
             raise AttributeError(name)
         self._start()
         return getattr(self, name)
