@@ -32,11 +32,12 @@ from .internals import Stock, Wrappers
 from .json_casts import with_common_json, with_json
 from .rows.decoding import ROWS_AT_ONCE, Decoder, encoded_rows
 from .rows.tensors import ARRAY_FORMATS, Tensors, on_own_device
-from .rows.values import Row, change_media, holds_media, json_as_text, map_media
+from .rows.values import Row, as_dicts, change_media, holds_media, json_as_text, map_media
 
 # A saved dataset of ours describes its version so, followed by the JSON list of the columns that
 # were loaded with on_error="skip". Saved features are stock's, and have no room for a mark.
 SAVED_MARK = "webdataset-builder-1 "
+FEW_ROWS = 16
 
 _WRITE = "arrow_writer:TypedSequence.__arrow_array__"
 _EMBED = "table:embed_array_storage"
@@ -143,7 +144,9 @@ class Dataset(datasets.Dataset):
 
     def _rows(self, media: dict[str, Any]) -> Iterator[Row]:
         tensors = Tensors(self._format_type, **self._format_kwargs) if self._format_type else None
-        decoder, rest = Decoder(media, None, tensors), iter(self._without(media))
+        decoder, others = Decoder(media, None, tensors), self._without(media)
+        # Stock is slow to make single rows, and holds the GIL meanwhile.
+        rest = iter(others) if tensors else _rows_of(others)
         read = media | {name: None for name in (KEY, URL) if name in self.info.features}
         for start in range(0, len(self), ROWS_AT_ONCE):
             for rows in encoded_rows(self._table(slice(start, start + ROWS_AT_ONCE)), read):
@@ -209,6 +212,12 @@ class Dataset(datasets.Dataset):
             return super().save_to_disk(*arguments, **keywords)
         finally:
             self.info.version, self._fingerprint = version, fingerprint
+
+
+def _rows_of(dataset: datasets.Dataset) -> Iterator[Row]:
+    for start in range(0, len(dataset), FEW_ROWS):
+        batch = dataset[start : start + FEW_ROWS]
+        yield from as_dicts([*batch], [*batch.values()], min(FEW_ROWS, len(dataset) - start))
 
 
 def require_embedding() -> None:

@@ -27,6 +27,7 @@ from datasets.formatting.formatting import LazyDict, LazyRow
 from datasets.iterable_dataset import ExamplesIterable
 from datasets.table import InMemoryTable, cast_array_to_feature, concat_tables
 from datasets.utils.file_utils import cached_path, hash_url_to_filename
+from packaging.version import Version
 
 __all__ = [
     "DataFilesDict",
@@ -57,6 +58,8 @@ Stock = Callable[..., Any]
 Node: Any = ExamplesIterable.__base__
 """A link in the chain of iterables that an `IterableDataset` reads."""
 ArrayXD = datasets.Array2D | datasets.Array3D | datasets.Array4D | datasets.Array5D
+# Older versions fail to build a cache if some shard has given no table.
+NEEDS_EVERY_SHARD = Version(datasets.__version__) < Version("5.2")
 
 # Without one of these, our builder would be passed over, or would write wrong caches.
 _FOR_THE_BUILDER = (

@@ -333,8 +333,8 @@ class WebDataset(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
             for number, (shard, table) in enumerate(tables):
                 if len(table):
                     table = conformed(table, features, schema)
-                    # `datasets` 5.0 fails if a shard has given no table.
-                    yield from ((internals.Key(n, 0), table[:0]) for n in range(latest + 1, shard))
+                    passed = range(latest + 1, shard) if internals.NEEDS_EVERY_SHARD else ()
+                    yield from ((internals.Key(n, 0), table[:0]) for n in passed)
                     yield internals.Key(latest := shard, number), table
         self._found += [(shard.url, widening.schema) for shard in shards[:1]]
 

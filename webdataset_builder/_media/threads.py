@@ -65,7 +65,7 @@ class Ahead:
         with Pool(pace.threads) as pool:
             for run, size in self._runs(items, pace.longest_run):
                 while pending and (
-                    len(pending) > pace.threads
+                    len(pending) > 2 * pace.threads
                     or size + sum(other.size for other in pending) > AHEAD_DECODED_BYTES
                 ):
                     yield from _handed_out(decode, pending.popleft())
