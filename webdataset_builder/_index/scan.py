@@ -28,6 +28,7 @@ HOP = 512 << 10
 # A hop reads this much, which holds the headers and the small members between two large ones.
 PIECE = 8 << 10
 MOST_HOPS = 1024
+EXPECTED = 32 << 20
 
 
 def is_compressed(source: Source) -> bool:
@@ -62,13 +63,16 @@ def list_members(source: Source) -> tuple[Listing, Scanner]:
     """Of an uncompressed tar. The scanner knows where and how it ends."""
     scanner, size = Scanner(), source.stat().size or 0
     found: list[Members] = []
-    width, hops = FIRST_READ, 0
+    local = source if isinstance(source, LocalFile) else None
+    width, hops, spacing, expected = FIRST_READ, 0, 0, 0
     while not scanner.damage and (start := scanner.position) < size:
         check_stop()
-        if isinstance(source, LocalFile) and len(walked := scanner.walk(source.walk)):
+        if local and 0 < spacing < HOP:
+            # Each hop would wait for the disk, which reads all that lies between in less time.
+            local.expect(max(start, expected), expected := min(size, start + EXPECTED))
+        if local and len(walked := scanner.walk(local.walk)):
             found.append(walked)
-            continue
-        if hops and scanner.needed == BLOCK and start + PIECE < size:
+        elif hops and scanner.needed == BLOCK and start + PIECE < size:
             found.append(scanner.feed(*_likely_headers(source, start, hops)))
         else:
             stop = min(size, start + max(width, 2 * scanner.needed))

@@ -36,11 +36,13 @@ try:
 except ImportError:  # The package was installed without a C compiler.
     reads = None  # type: ignore[assignment]
 
-MOST_WALKED, MOST_NAME_BYTES = 1 << 14, 1 << 20
+FIRST_WALKED, MOST_WALKED, MOST_NAME_BYTES = 32, 1 << 14, 1 << 20
 # Below this, a copy costs less than a mapping.
 SMALLEST_MAP = 1 << 18
 # Linux and macOS fill at most 1,024 buffers in one call.
 BUFFERS_PER_CALL = 1000
+# Linux may ignore what one piece of advice holds beyond this.
+LARGEST_ADVICE = 128 << 10
 LOCK_INTERVAL = 0.01
 
 
@@ -92,7 +94,10 @@ class LocalFile(PlainSource):
         """Some of the ordinary members of a tar, from this header on. Only `reads.c` finds any."""
         if not reads:
             return NO_MEMBERS
-        rows = pooled(MOST_WALKED * 5 * 8).view(np.int64).reshape(-1, 5)
+        # The first few soon tell the caller how far apart the members lie.
+        rows = (
+            pooled((MOST_WALKED if start else FIRST_WALKED) * 5 * 8).view(np.int64).reshape(-1, 5)
+        )
         names = pooled(MOST_NAME_BYTES)
         with self._open()[0] as file:
             count = reads.walk(file.fileno(), start, rows, names)
@@ -106,6 +111,16 @@ class LocalFile(PlainSource):
         return Members(
             pa.Array.from_buffers(pa.large_binary(), count, buffers), starts, offsets, sizes, kinds
         )
+
+    def expect(self, start: int, stop: int) -> None:
+        """Has Linux fetch these bytes from the disk in the background, unless it holds the last."""
+        if sys.platform == "linux" and start < stop:
+            with self._open()[0] as file:
+                with suppress(OSError):
+                    if os.preadv(file.fileno(), [bytearray(1)], stop - 1, os.RWF_NOWAIT):
+                        return
+                for at in range(start, stop, LARGEST_ADVICE):
+                    os.posix_fadvise(file.fileno(), at, LARGEST_ADVICE, os.POSIX_FADV_WILLNEED)
 
     @contextmanager
     def peeking(self) -> Iterator[Callable[[int, int], bytes]]:
