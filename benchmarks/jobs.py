@@ -60,7 +60,12 @@ def writers(task: str) -> tuple[Side, ...]:
 
 def shufflers(window: int) -> tuple[Side, ...]:
     options = {"shuffle": window}
-    return Side("ours", "labels", options), Side("stock", "labels_after_shuffle", options)
+    by_method = Side("ours", "labels_after_shuffle", options, "ours, the method")
+    return (
+        Side("ours", "labels", options),
+        by_method,
+        Side("stock", "labels_after_shuffle", options),
+    )
 
 
 # Laid out by hand to read as a table: name, title; workloads, sides, figures, conditions.
