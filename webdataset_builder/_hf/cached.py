@@ -34,8 +34,8 @@ from .rows.decoding import ROWS_AT_ONCE, Decoder, encoded_rows
 from .rows.tensors import ARRAY_FORMATS, Tensors, on_own_device
 from .rows.values import Row, as_dicts, change_media, holds_media, json_as_text, map_media
 
-# A saved dataset of ours describes its version so, followed by the JSON list of the columns that
-# were loaded with on_error="skip". Saved features are stock's, and have no room for a mark.
+# Saved features are stock's and have no room for a mark, so ours goes into the description of the
+# dataset's version. It is followed by the JSON list of the columns loaded with on_error="skip".
 SAVED_MARK = "webdataset-builder-1 "
 FEW_ROWS = 16
 
@@ -254,7 +254,7 @@ def _claim(dataset: Any, origins: dict[str, Origin]) -> Any:
 
 
 def _choose_class(stock: Stock, self: Any, *arguments: Any, **keywords: Any) -> None:
-    """`datasets` spells out its own class wherever it derives a dataset."""
+    """Restores our class, since `datasets` makes every derived dataset in its own."""
     stock(self, *arguments, **keywords)
     features = self.info.features
     if origin_of(features):
@@ -272,7 +272,7 @@ def _saved_by_us(dataset: Any) -> list[str] | None:
         skipping: list[str] = json.loads(info.version.description.removeprefix(SAVED_MARK))
         info.version = replace(info.version, description=None)
         return skipping
-    # The first release left no mark.
+    # A dataset of ours may also lack the mark, and is then known by its builder and its files.
     if info.builder_name == "webdataset" and looks_exported(info.features):
         files = (file["filename"] for file in dataset.cache_files)
         if any(re.search(r"data-\d+-of-\d+\.arrow$", file) for file in files):

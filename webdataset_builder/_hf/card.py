@@ -19,7 +19,7 @@ from .features.base import map_leaves, recast
 from .features.media import MEDIA
 from .features.schemas import declared_schema, features_of
 
-# This stands on a card whose features were made from every value, and so may be narrow ones.
+# Marks a card whose features were made from every value, so that its narrow types can be trusted.
 EXACT_MARK = "webdataset-builder-card-1"
 LARGEST_CARD = 16 << 20
 

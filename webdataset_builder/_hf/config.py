@@ -14,7 +14,7 @@ _ALWAYS_NAMED = (
     *("media", "index_files", "shuffle", "seed", "rank", "world_size", "remainder", "num_threads"),
     "max_member_size",
 )
-# And after these, which shape no cache, with the defaults that they had then.
+# These shape no cache, but its name holds these values for them, whatever their defaults are.
 _FIRST_DEFAULTS = {"on_unknown_field": "warn", "mmap": True}
 
 

@@ -30,7 +30,7 @@ def content_of(
     identities = storage.identities([shard.url for shard in chain(*splits.values())], is_sure)
 
     def described(shard: Shard) -> object:
-        """References are read from their commit. `__url__` only tells where a row was found."""
+        """The commit matters only to references, which are read from it later."""
         url = public_url(shard.url)
         return url if has_references else re.sub(f"@{COMMIT}/", "/", url), identities[shard.url]
 

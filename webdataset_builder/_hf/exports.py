@@ -1,4 +1,7 @@
-"""What the command line needs of `datasets`, which patches `open` and `os` here: no I/O."""
+"""What the command line needs of `datasets`.
+
+`datasets` patches `open` and `os` in a module that defines a builder, so do not use them here.
+"""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
@@ -47,7 +50,7 @@ def read_shards(
 
 
 class ParquetExport(WebDataset):
-    """`__url__` holds the name of the shard, since its path would tell of this machine."""
+    """`__url__` holds only the shard's name, so that an export reveals no local path."""
 
     @classmethod
     def of(cls, files: Files, options: Options, access: Access, card: datasets.DatasetInfo) -> Self:
@@ -68,7 +71,7 @@ class ParquetExport(WebDataset):
 
 
 def folder_features(kind: str, classes: list[str]) -> dict[str, Any]:
-    """Those of a folder of media without metadata."""
+    """The features of a folder of media without metadata."""
     return {
         kind: MEDIA[kind](),
         **({"label": datasets.ClassLabel(names=classes)} if classes else {}),

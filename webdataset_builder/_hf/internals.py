@@ -160,7 +160,7 @@ class Patches(ExitStack):
         items.append(item)
 
     def wrap(self, path: str, wrapper: Callable[..., Any]) -> None:
-        """`wrapper` gets the original function, then its arguments. It may be missing."""
+        """`wrapper` gets the original function, then its arguments. A missing one is skipped."""
         if (original := find(path)) is None:
             return
 

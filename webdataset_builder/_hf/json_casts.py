@@ -52,7 +52,7 @@ def _may_widen(feature: Any) -> bool:
 
 
 def _joined(first: Any, second: Any) -> Any:
-    """What no feature holds both of stays as the first, and `datasets` then refuses the mixture."""
+    """A feature that holds both. If there is none it is `first`, and `datasets` refuses the mix."""
     if isinstance(first, dict) and isinstance(second, dict):
         return first | {key: _joined(first.get(key, item), item) for key, item in second.items()}
     if isinstance(first, datasets.List) and isinstance(second, datasets.List):
@@ -117,7 +117,7 @@ def with_json(dataset: Any, features: dict[str, Any]) -> Any:
 
 
 def _texts(dataset: Any, name: str) -> Iterator[pa.Array]:
-    """A value that the shards no longer have, as after a `map`, is judged by its looks."""
+    """A column as JSON text. A value that is not in the shards loses the nulls in its lists."""
     table, feature, sources = dataset.data.table, dataset.features[name], None
     for start in range(0, len(table), ROWS_AT_ONCE):
         column = table[name].slice(start, ROWS_AT_ONCE).combine_chunks()
@@ -157,7 +157,7 @@ def _sources(table: pa.Table, origin: Origin) -> Iterator[tuple[Any, pa.ChunkedA
 
 
 def _without_nulls_in_lists(value: Any, is_listed: bool = False) -> Any:
-    """The objects of one list, such as a chat's turns, have lent each other their keys."""
+    """Arrow gives each object in a list, such as a chat's turn, None for the others' keys."""
     if isinstance(value, dict):
         kept = (item for item in value.items() if item[1] is not None or not is_listed)
         return {key: _without_nulls_in_lists(item, is_listed) for key, item in kept}

@@ -68,7 +68,7 @@ def _resolve(patterns: list[Any], base_path: str, download_config: Any) -> Any:
     storage = Storage(access_with(download_config.token, download_config.storage_options))
 
     def note(url: str) -> tuple[str, ...]:
-        """Proves that the file is there. Earlier releases named their caches after this."""
+        """Proves that the file is there. The tag is needed to find a cache of version 0.1."""
         tag = storage.hub_digest(url) or storage.source(url).former_stat().tag
         return (tag,) if tag else ()
 

@@ -48,7 +48,7 @@ class IterableDataset(datasets.IterableDataset):
 
     @property
     def _ex_iterable(self) -> Any:
-        """Whatever derives a stream asks for this, also after `unregister()`."""
+        """Every step reads this, so it reinstalls the patches that `unregister()` removes."""
         install()
         return self._chain_at(self._start.upcoming())
 
@@ -352,7 +352,7 @@ def _with_flat_arrays(value: Any) -> Any:
 
 
 def _choose_class(stock: Stock, self: Any, *arguments: Any, **keywords: Any) -> None:
-    """`datasets` spells out its own class wherever it derives a stream."""
+    """Restores our class, since `datasets` makes every derived stream in its own."""
     stock(self, *arguments, **keywords)
     inlets = list(inlets_of(getattr(self, "_ex_iterable", None)))
     if inlets and (nodes := getattr(self, "_distributed", None)) and nodes.world_size > 1:

@@ -79,7 +79,7 @@ class WebDataset(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
             require_embedding()
         self._connect(self)
         self.info.features = self.info.features and self._adopted(self.info.features)
-        self._is_name_due = True  # It takes requests, which a stream must not pay for.
+        self._is_name_due = True  # Naming the cache takes requests, which a stream can skip.
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         install()  # A spawned process that writes Parquet has references to embed.
@@ -129,7 +129,7 @@ class WebDataset(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
         self._origin = Origin(options.on_error, options.num_threads, grants)
 
     def _shards_by_split(self) -> dict[str, list[Shard]]:
-        """They are looked for once for each `_connect`, and so is the card beside them."""
+        """Looks for the shards, and for the card beside them, once after each `_connect`."""
         if self._splits is None:
             self._splits = self._load.shards(self.config.data_files or {})
             if not (self.card.features or self._declared):
@@ -247,7 +247,7 @@ class WebDataset(datasets.ArrowBasedBuilder, datasets.GeneratorBasedBuilder):
         own = internals.Hasher.hash([CACHE_FORMAT, content, shaping, features])
         names = [(f"{self.config.name}-{own}" if self._has_given_files else config_id, own)]
         if not is_sure and all(map(shows_changes, files.values())):
-            # Releases up to 0.1 used this name.
+            # A cache that version 0.1 built has this name.
             former = internals.Hasher.hash([CACHE_FORMAT, given_hash, files, shaping])
             names.append((config_id, former))
         for name in (*names, names[0]):

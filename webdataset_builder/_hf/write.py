@@ -162,7 +162,7 @@ def _rows(data: Any, read_file: ReadFile | None) -> Rows:
 
 
 def _for_writing(feature: Any) -> Any:
-    """JSON is decoded. Media are only if the rows show something else than their files hold."""
+    """JSON is always decoded, and media only if the feature changes what their files hold."""
     if not hasattr(feature, "decode"):
         return feature
     converts = feature.decode and getattr(feature, "converts", False)
@@ -199,7 +199,7 @@ def _read_file(tokens: Tokens, path: str) -> bytes:
 
 
 def _shown_sound(sound: Any) -> Any:
-    """A decoded sound as its file if it still sounds like that, and else as its samples."""
+    """A decoded sound as its file if the samples are unchanged, and else as those samples."""
     source = source_of(sound)
     stored = source.value if source else getattr(sound, "_hf_encoded", None)
     if stored is None:

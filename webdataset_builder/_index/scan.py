@@ -1,4 +1,4 @@
-"""Lists all members of a shard, reading as little of their data as its source allows."""
+"""Lists all members of a shard, and jumps over their data wherever that is quicker."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
@@ -60,7 +60,7 @@ def scan(source: Source, naming: Naming) -> Index:
 
 
 def list_members(source: Source) -> tuple[Listing, Scanner]:
-    """Of an uncompressed tar. The scanner knows where and how it ends."""
+    """Lists an uncompressed tar. The scanner that is returned knows where and how it ends."""
     scanner, size = Scanner(), source.stat().size or 0
     found: list[Members] = []
     local = source if isinstance(source, LocalFile) else None
@@ -68,7 +68,7 @@ def list_members(source: Source) -> tuple[Listing, Scanner]:
     while not scanner.damage and (start := scanner.position) < size:
         check_stop()
         if local and 0 < spacing < HOP:
-            # Each hop would wait for the disk, which reads all that lies between in less time.
+            # A disk reads the whole stretch faster than it seeks to each header in it.
             local.expect(max(start, expected), expected := min(size, start + EXPECTED))
         if local and len(walked := scanner.walk(local.walk)):
             found.append(walked)
@@ -81,7 +81,7 @@ def list_members(source: Source) -> tuple[Listing, Scanner]:
                 break
         count = len(found[-1])
         spacing = (scanner.position - start) // max(1, count)
-        # Guesses that go wrong find few members, and so are followed by few guesses.
+        # Wrong guesses find few members, so tying the hops to that count limits wasted reads.
         hops = min(4 * count, MOST_HOPS) if spacing > min(HOP, source.seek_cost) else 0
         width = min(WIDEST_READ, 16 * width, max(FIRST_READ, spacing * MEMBERS_PER_READ))
     scanner.finish(size, source.read(scanner.position, scanner.position + scanner.needed))
@@ -122,7 +122,7 @@ def scan_copy(source: Source, naming: Naming, shared_as: Path | None = None) -> 
 def try_scan_copy(
     stack: ExitStack, source: Source, naming: Naming, shared_as: Path | None = None
 ) -> Index | None:
-    """For a copy that only saves work: None if the disk is full, or a shared one is damaged."""
+    """For an optional copy. None if it cannot be written, or is shared and the shard is damaged."""
     try:
         return stack.enter_context(scan_copy(source, naming, shared_as))
     except DamagedShardError:

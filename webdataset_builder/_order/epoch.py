@@ -19,13 +19,14 @@ from .stretches import NOTHING, Stretches, joined, stretch
 
 ORDER_VERSION = 2
 
-# Too few shards to mix are each cut into several spans. More are left whole, because without an
-# index a reader has to pass over all that lies before a span.
+# Fewer shards than this would mix poorly, so each is cut into several spans. Otherwise shards stay
+# whole, because without an index a reader has to pass over all that lies before a span.
 FEWEST_WHOLE_SHARDS = 4
 SPANS_PER_SHARD = 16
 # What `datasets` takes for the number of shards, when it cuts a stream to mix or to store it.
 MOST_SHARES = 128
-# A worker is not told the batch size, so it gets a multiple of one of these. Each divides the next.
+# Without `batch_size`, a worker's share is a multiple of one of these, so that the usual batch
+# sizes divide it. Each of them divides the next.
 ROUND_NUMBERS = (*(1 << power for power in range(9)), 3 * 256, 15 * 256, 15 * 512, 15 * 1024)
 ROUND = 0
 
@@ -106,7 +107,7 @@ class Cut(NamedTuple):
     """Every share but the last holds a multiple of this. `ROUND` takes a round number."""
 
     def bounds(self, size: int) -> tuple[int, int]:
-        """The last share is the largest, so that a DataLoader hands out its short batch last."""
+        """The last share takes the remainder, so that a DataLoader's short batch comes last."""
         unit = self.unit or self._round_unit(size)
         first, last = (
             size // unit * number // self.shares * unit if number < self.shares else size
@@ -115,7 +116,7 @@ class Cut(NamedTuple):
         return first, last
 
     def _round_unit(self, size: int) -> int:
-        """The largest that leaves no share empty, nor any much larger than the mean."""
+        """The largest round number that leaves no share empty, nor much larger than the mean."""
         mean = size // self.shares
         for unit in reversed(ROUND_NUMBERS):
             start, _ = Cut(self.shares - 1, self.shares, unit).bounds(size)
@@ -171,7 +172,7 @@ class Division(NamedTuple):
         return last - first
 
     def dropped(self, total: int) -> Stretches:
-        """The samples that no rank reads. The very last share lists them, for `resume` to deal."""
+        """The samples that no rank reads. Only the last share lists them, for `resume` to use."""
         is_last = all(cut.number == cut.shares - 1 for cut in self.path)
         if self.remainder != "drop" or not is_last:
             return NOTHING

@@ -92,7 +92,7 @@ class Buckets(Windows):
         return starts
 
     def batches(self, window: int, measures: NDArray[np.float64], like: float) -> list[Ints]:
-        """The window's samples, batch by batch as they are handed out. The head is near `like`."""
+        """The window's batches, in the order of handing out. The head has measures near `like`."""
         mixed = self.slots(window)  # Samples of equal measure must not stay in their lanes' order.
         ascending = mixed[measures[mixed].argsort(kind="stable")]
         head = 0 if window else self.head

@@ -1,6 +1,6 @@
 """Tiny local shards, read as if joined into one: each by itself would cost mostly overhead.
 
-Anything unusual in any of them declines the bundle, and they are read one by one after all.
+If any of them holds anything unusual, no bundle is made, and they are read one by one.
 """
 
 from collections.abc import Iterable

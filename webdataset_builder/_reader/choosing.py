@@ -43,7 +43,7 @@ class Chooser:
     _verdicts: dict[Index, Verdict] = field(default_factory=dict)
 
     def parts(self, index: Index, plan: Plan, wanted: range) -> Parts:
-        """Of the `wanted` samples, among those that count."""
+        """The parts with the `wanted` samples, whose numbers refer only to samples that count."""
         opened = self.opened
         if wanted.start or not self.judge.reads_members or self._known(index):
             self._verdict(index)
@@ -166,7 +166,8 @@ class Chooser:
 
     def _path(self, index: Index) -> Path:
         digest, keys = index.latest.digest, index.latest.samples.keys
-        # A verdict from before keys were compared in one spelling may be wrong for such a shard.
+        # A cached verdict may have compared keys without normalising them, so a shard whose keys
+        # need that gets another path.
         return self._path_for(digest if normal_keys(keys) is keys else [digest])
 
     def _path_for(self, samples: object) -> Path:

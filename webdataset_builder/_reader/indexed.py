@@ -25,7 +25,7 @@ from .sequential import RecentKeys
 LARGEST_GAP = 16 << 20
 # How much is read after the last listed member, to see that the tar ends there.
 TAIL = 1 << 20
-# From this mean size on, reading each member to its place costs less than copying it there.
+# Above this mean size, reading each member straight into its column costs less than copying it.
 LARGE_MEMBER = 8 << 10
 
 
@@ -36,7 +36,7 @@ def indexed_parts(
     wanted: range,
     kept: Callable[[Index], Samples] = lambda index: index.samples,
 ) -> Generator[Part, None, None]:
-    """A stored index that the headers do not bear out gives way to a scan, or to an error."""
+    """If the headers contradict a stored index, a scan replaces it or an error is raised."""
     file, reached = index.copy or opened.source, wanted.start
     with ExitStack() as stack:
         while True:
@@ -119,8 +119,8 @@ class _Apart(NamedTuple):
 class _Fetch:
     """Reads the bytes of several parts ahead of their use, and checks a stored index by them.
 
-    From a local file, the members of a field with large ones are read apart from the ranges, one
-    after another, so that they are a column as they lie.
+    In a local file, a field whose members are large is read apart from the ranges. Its members are
+    placed one after another, so that they form an Arrow column without a copy.
     """
 
     def __init__(self, opened: OpenShard, file: Source, index: Index, selection: Selection) -> None:

@@ -72,7 +72,7 @@ class Part:
         return replace(self, chunk=chunk, first=self.first + start, following=self._in_shard(stop))
 
     def drop_bytes(self) -> None:
-        """The generators that made the part hold it while they wait, and would hold these too."""
+        """Frees the bytes, since the generators that made the part still hold it as they wait."""
         self.chunk.data, self.chunk.values = np.empty(0, np.uint8), {}
 
     def _in_shard(self, sample: int) -> Position | None:
@@ -130,7 +130,7 @@ class OpenShard:
 
 
 class Cursor:
-    """Holds the parts of a shard to one span: to its bounds, its count and a saved position."""
+    """Cuts a shard's parts to one span, and checks them against its count and a saved position."""
 
     def __init__(self, opened: OpenShard, span: Span, start: Position) -> None:
         self._shard, self._source, self.span = opened.shard, opened.source, span
@@ -167,7 +167,7 @@ class Cursor:
         self.is_done = True
 
     def check_unchanged(self, part: Part | None = None) -> None:
-        """Holds the shard to a saved position. `part` has the sample that the position names."""
+        """Raises if the shard changed since the position was saved. `part` has its sample."""
         start = self.start
         key = part.position((start.sample or 0) - part.first).key if part else None
         has_other_key = None not in (key, start.key) and key != start.key

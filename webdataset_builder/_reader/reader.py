@@ -248,7 +248,7 @@ class Reader:
     def _bundled(
         self, shards: Sequence[Shard], spans: Sequence[Span], start: Position
     ) -> list[Shard]:
-        """Those that a bundle may take. Bundles start at fixed spans, as in the pass before."""
+        """The shards that a bundle may take. It starts at a fixed span, the same in every pass."""
         plan = self.plan
         is_plain = not (plan.judge or plan.joins or plan.selection.has_references)
         if start.span % _sizes.BUNDLE or start.sample is not None or not is_plain:

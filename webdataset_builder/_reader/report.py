@@ -5,7 +5,7 @@ import warnings
 from .._errors import SchemaError, WebDatasetError, logger, public_url
 from .._options import OnError, OnUnknownField
 
-# Keys that are used as data never stop being new.
+# JSON that uses data as its keys would otherwise cause a warning for every sample.
 MOST_WARNINGS = 1000
 
 
@@ -18,7 +18,7 @@ class Report:
     ) -> None:
         self.on_error, self.on_unknown_field, self.is_muted = on_error, on_unknown_field, is_muted
         self.damage: list[WebDatasetError] = []
-        """Of the shards whose rest was skipped."""
+        """The errors of the shards whose rest was skipped."""
         self._warned: set[str] = set()
         self._bad_samples = self._left_out = 0
         self._example = ""

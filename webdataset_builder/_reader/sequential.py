@@ -56,7 +56,7 @@ class RecentKeys:
 def sequential_parts(
     opened: OpenShard, selection: Selection, start: Position, lookahead: Lookahead
 ) -> Generator[Part, None, None]:
-    """From the offset of `start`, or else the shard's first byte. Damage follows whole samples."""
+    """Reads from the offset of `start`, if any. Damage is raised after the samples before it."""
     source, grid, report, offset = opened.source, opened.grid, opened.report, start.offset or 0
     first, most_members = (start.sample or 0) if offset else 0, 2 * opened.naming.most_fields
     with closing(lookahead.stream(opened, offset)) as stream:

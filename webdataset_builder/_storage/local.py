@@ -41,7 +41,7 @@ FIRST_WALKED, MOST_WALKED, MOST_NAME_BYTES = 32, 1 << 14, 1 << 20
 SMALLEST_MAP = 1 << 18
 # Linux and macOS fill at most 1,024 buffers in one call.
 BUFFERS_PER_CALL = 1000
-# Linux may ignore what one piece of advice holds beyond this.
+# Linux may read ahead no more than this for one call of `posix_fadvise`.
 LARGEST_ADVICE = 128 << 10
 LOCK_INTERVAL = 0.01
 
@@ -91,7 +91,7 @@ class LocalFile(PlainSource):
         return data
 
     def walk(self, start: int) -> Members:
-        """Some of the ordinary members of a tar, from this header on. Only `reads.c` finds any."""
+        """The next ordinary members of a tar, from this header on. Empty without the C module."""
         if not reads:
             return NO_MEMBERS
         # The first few soon tell the caller how far apart the members lie.
@@ -113,7 +113,7 @@ class LocalFile(PlainSource):
         )
 
     def expect(self, start: int, stop: int) -> None:
-        """Has Linux fetch these bytes from the disk in the background, unless it holds the last."""
+        """Asks Linux to read these bytes in the background, unless the last of them is cached."""
         if sys.platform == "linux" and start < stop:
             with self._open()[0] as file:
                 with suppress(OSError):
@@ -213,7 +213,7 @@ def write_atomically(path: Path) -> Iterator[BinaryIO]:
 
 @contextmanager
 def turn_at(path: Path) -> Iterator[None]:
-    """Lets one process at a time make `path`. That only saves work, so it may fail to lock."""
+    """Lets one process at a time make `path`. The lock only saves work, so a failure is ignored."""
     with ExitStack() as stack:
         with suppress(OSError):
             stack.callback(acquired(path.with_suffix(".lock")).release)
@@ -273,7 +273,7 @@ def local_copy(
 def download(origin: Source, exact: Source, path: Path, force: bool) -> str | None:
     """Brings `path` up to date, and gives the tag of its bytes if they all came with one.
 
-    `exact` is the origin, held to its tag.
+    `exact` reads the same file as `origin`, but raises `OtherVersion` if the tag changes.
     """
     stat, record = exact.stat(), path.with_name(f"{path.name}.identity")
 

@@ -18,8 +18,8 @@
 enum { BLOCK = 512, NAME = 0, SIZE = 124, CHKSUM = 148, TYPEFLAG = 156, MAGIC = 257, PREFIX = 345 };
 
 enum {
-    NARROWEST = 8 << 10, /* A read that holds the small members between two large ones. */
-    WIDEST = 128 << 10,  /* A read that stays in the processor's cache. */
+    NARROWEST = 8 << 10, /* Enough to hold the small members between two large ones. */
+    WIDEST = 128 << 10,  /* Little enough to stay in the processor's cache. */
     MOST_READS = 256,    /* A call must end soon, also on a slow disk, so that Ctrl-C is seen. */
     LARGEST_EXTENDED = 4 << 10,
 };
@@ -77,8 +77,8 @@ static bool starts_with(Text text, const char *start) {
     return text.length >= strlen(start) && !memcmp(text.bytes, start, strlen(start));
 }
 
-/* Finds the path among records `<length> <keyword>=<value>\n`. False if any is malformed, or says
- * something of the member's data. */
+/* Finds the path among records `<length> <keyword>=<value>\n`. False if any is malformed, or
+ * overrides the member's size, or marks it as sparse. */
 static bool read_pax(Text rest, Text *path) {
     while (rest.length) {
         size_t length = 0, at = 0;

@@ -68,7 +68,7 @@ class Identity:
                 raise self._difference(fact, saved.split(), state["shard_count"])
 
     def check_paths(self, state: Mapping[str, Any], saved: str) -> None:
-        """For a state that has one digest of the shards' whole paths, with or without counts."""
+        """Checks a state of version 1, which has one digest of the shards' paths and any counts."""
         self._check_settings(state)
         if saved not in self._digests_of_paths:
             cause = "The state was saved with other shards, or in another folder, or one has"
@@ -78,7 +78,7 @@ class Identity:
         """Settings come before shards, since with other ones the counts differ too."""
         settings = {"filters": None, "join": None} | self._settings
         if settings["join"] not in (None, state.get("join")):
-            settings["join"] = self._join_digest(at_once=True)  # As version 0.1 made it.
+            settings["join"] = self._join_digest(at_once=True)  # The form in states of 0.1.
         require_equal(state, settings)
 
     def _difference(self, fact: str, saved: list[str], count: int) -> ShardError:
@@ -107,13 +107,13 @@ class Identity:
 
 
 def division_digest(listed: Sequence[Span], cuts: Sequence[Cut]) -> str:
-    """A planned stream is told by its `cuts`, and any other by its `listed` spans."""
+    """A planned stream's share is identified by its `cuts`, and any other by its `listed` spans."""
     return digest([[span[:3] for span in listed], [c[:2] if c.unit == 1 else c for c in cuts]])
 
 
 def require_equal(state: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
     for name, value in settings.items():
-        # A setting that came after the state's version was at its default, which is falsy.
+        # A state may lack a setting, which then counts as its default. Those are all falsy.
         if (saved := state.get(name)) != value and (saved or value):
             difference = _DIGESTS.get(name, f"{name}={saved!r}, not {value!r}")
             raise ValueError(
@@ -231,7 +231,7 @@ class Checkpoint(NamedTuple):
     due: str = ""
     """Under `bucket_by`, a bit for each sample of the window: 1 if it is yet to be handed out."""
     short: ShortBatch = ShortBatch()
-    """That of the epoch before, and after the last window that of this one."""
+    """The previous epoch's short batch, or this epoch's once its last window is done."""
 
     def as_json(self) -> dict[str, Any]:
         positions = [
@@ -253,7 +253,7 @@ START = Checkpoint()
 
 
 def upgraded(state: State, identity: Identity, epoch: int) -> State:
-    """A stream's state of any version, in today's form. `epoch` is that of its dataset."""
+    """A stream's state of any version, in the current form. `epoch` is that of its dataset."""
     check_version(state)
     if state["version"] == 1:
         identity.check_paths(state, state["shards"])
@@ -261,7 +261,7 @@ def upgraded(state: State, identity: Identity, epoch: int) -> State:
         checkpoint = Checkpoint(
             lap=lap,
             rows=rows - in_window,
-            # The stamps are dropped, since those of remote shards came from their ETags.
+            # Version 1 stamps remote shards by their ETags, which cannot be compared with ours.
             positions=[Position(*lane)._replace(stamp=None) for lane in lanes],
             window=window,
             steps=steps,

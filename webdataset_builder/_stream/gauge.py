@@ -54,7 +54,7 @@ class Gauge:
         return np.array([_size(value_at(value, path)) for value in values], np.float64)
 
     def known(self, measures: Floats) -> Floats:
-        """The measures of a window, in which rows without one count as the smallest."""
+        """The measures of a window, in which a row without one counts as 0."""
         is_sample = len(measures) > 16 and not isinstance(self._type, Media)
         if is_sample and np.isnan(measures).all():
             raise ValueError(
@@ -64,7 +64,7 @@ class Gauge:
         return np.nan_to_num(measures)
 
     def aspect(self, table: pa.Table, batch: Ints) -> float:
-        """That of the picture in the middle of a batch, or of the next one that is readable."""
+        """The aspect of the picture in the middle of a batch, or of the next readable one."""
         if self._picture:
             name, kind = self._picture
             for row in np.roll(batch, -(len(batch) // 2)):

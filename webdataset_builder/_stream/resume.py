@@ -227,7 +227,7 @@ def _own(saved: SavedWorker, identity: Identity) -> State | None:
 
 
 def _worker(state: State, guesses: Iterator[Cuts], shard_count: int) -> Worker:
-    """A state has only a digest of its shards, and an old one of its cuts, so both are guessed."""
+    """Finds a worker's shards, and its cuts if the state lacks them, by matching their digest."""
     is_planned = state["shuffle"] or state["world_size"] > 1
     for cuts in guesses if state["cuts"] is None else [cuts_in(state["cuts"])]:
         division = division_in(state, cuts)

@@ -49,7 +49,7 @@ class Share:
         start: Checkpoint = START,
         stretches: Stretches | None = None,
     ) -> "Share":
-        """Unless `stretches` are given, they are those that `start` was dealt or the division's."""
+        """Reads what `resume` dealt to `start`, or else `stretches`, or else the division's own."""
         total, size, dropped = order.total, options.shuffle, NOTHING
         if dealt := start.dealt.get(start.repeats):
             stretches, dropped = unpacked(dealt.stretches), unpacked(dealt.dropped)
@@ -65,7 +65,7 @@ class Share:
                 stretches = stretch(total, 2 * total)
             stages = [order.spans(stretches, size)]
         if division.version > 1:
-            # Padding comes last, where the frameworks cut it off the predictions.
+            # Padding comes last, because Trainer and Accelerate cut it off the end of predictions.
             padding = [span for stage in stages for span in stage if span.place >= total]
             stages = [*([span for span in s if span.place < total] for s in stages), padding]
         spans = [span for stage in stages for span in stage]

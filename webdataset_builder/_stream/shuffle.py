@@ -230,7 +230,7 @@ def _sorted(arrived: list[tuple[pa.Table, Ints]]) -> tuple[pa.Table, Ints]:
 
 
 def _joined(arrived: list[tuple[pa.Table, Ints]]) -> tuple[pa.Table, Ints]:
-    """Empties `arrived`, so that its tables go as soon as they are copied."""
+    """Empties `arrived`, so that its tables are freed as soon as they are copied."""
     tables, slots = zip(*arrived, strict=True)
     arrived.clear()
     return pa.concat_tables(tables, promote_options="default"), np.concatenate(slots)

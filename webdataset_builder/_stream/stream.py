@@ -57,7 +57,7 @@ class Stream:
     kept: tuple[Rows, ...] = ()
     """What each `take` or `skip` kept of the stream before it. `division` divides the last."""
     held_out: tuple[int, ...] = ()
-    """The numbers of rows that a `skip` drops by their keys, which a state has to name."""
+    """How many rows each `skip` drops by their keys. A state records this, to notice a change."""
 
     @staticmethod
     def of(
@@ -142,7 +142,7 @@ class Stream:
         whole = Division(remainder=self.division.remainder)
         earlier, (division, start, _) = self.kept, Rows(self.division, 0, 0)
         if self.kept and self.division == whole:
-            # It counts the rows of the part before it in the order that they had then.
+            # A part of a part is counted in the original order, so the two ranges become one.
             earlier, (division, start, _) = self.kept[:-1], self.kept[-1]
         kept = Rows(division, start + rows.start, start + rows.start + len(rows))
         return replace(self, kept=(*earlier, kept), division=whole)
@@ -153,7 +153,7 @@ class Stream:
         return replace(self, shards=shards, listed=[span for span, _ in sized])
 
     def in_first_order(self) -> "Stream":
-        """Version 1 of the order had no ranks but those of the options: `shard` made a cut."""
+        """The stream in version 1 of the order, where `shard` makes a cut and not a rank."""
         division = self.division._replace(version=1)
         if division.world_size != self.options.world_size:
             shard = Cut(division.rank, min(division.world_size, MOST_SHARES))

@@ -22,7 +22,7 @@ from .states import Page, Pages, Progress, Read, State, copied
 from .tables import end_of, stacked
 
 KIND = "BufferShuffledExamplesIterable"
-# In rounds. Fewer than one row in a hundred would stay longer in stock's buffer.
+# Fewer than one row in a hundred would stay in stock's buffer for more rounds than this.
 LONGEST_STAY = 7
 PAGE_SIZE = 8 << 20
 
@@ -106,8 +106,8 @@ def _rounds(
     for (mark, block), number in zip(blocks, numbers, strict=False):
         marks.append((number, mark))
         keys = draws(number * size, number * size + len(block), state["seed"])
-        # The zeros at the end of a draw are tosses of a coin. The first block has no round of its
-        # own, so that the first rows too are drawn from a full buffer.
+        # A row stays one round for each trailing zero bit of its draw. The first block has no round
+        # of its own, so that the first rows too are drawn from a full buffer.
         stays = np.log2(keys & -keys | (keys == 0)).astype(np.int64) + (number == 0)
         rounds = number + np.minimum(stays, longest)
         due = [each for each in np.unique(rounds).tolist() if each >= state["round"]]

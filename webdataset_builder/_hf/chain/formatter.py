@@ -1,8 +1,8 @@
 """A stream's tables as the rows or batches that its user asked for.
 
 This replaces stock's formatting node, which cuts each row out of its table and converts it by
-itself. The state is that of the tables below, and the rows handed out since. In one from an earlier
-release, `owed` counts repeated rows that are still due for skipped ones.
+itself. The state is that of the tables below, and the rows handed out since. A loaded state may
+also have `owed`, the number of repeated rows that are still due for skipped ones.
 """
 
 import inspect
@@ -201,7 +201,7 @@ def mapped_rows(node: Any) -> Rows:
 
 @dataclass
 class _AllColumns:
-    """A `map` that removes every column that it knows of means the late ones too."""
+    """A `map` that removes all declared columns is taken to remove the late ones too."""
 
     named: list[str]
     late: list[LateNames]

@@ -49,7 +49,7 @@ class ShardsIterable(internals.Node):
         self.stream, self.origin, self.has_tables = stream, origin, has_tables
         self.declared, self.late_names = features, LateNames()
         self.beginning = Beginning(stream.epoch)
-        """Its dataset's. `stream.epoch` stays behind where `take` or `skip` pins the order."""
+        """Has the dataset's epoch. `stream.epoch` lags where `take` or `skip` pins the order."""
         self.salts: tuple[int, ...] = ()
         """With seed and epoch, they tell one pass from another for random crops."""
         self.is_pinned = self.is_in_step = self._takes_epoch = False

@@ -37,9 +37,9 @@ Sample = tuple[str, str]
 
 
 def resolved(node: Any, everywhere: bool = True, is_one_shard: bool = False) -> Any:
-    """The chain without the nodes that count. Those of an endless stream hold nothing out.
+    """The chain with its `take` and `skip` nodes replaced, except those of an endless stream.
 
-    Unless `everywhere`, the nodes stay that came after `split_dataset_by_node`, and count for it.
+    Unless `everywhere`, those after `split_dataset_by_node` stay too, as they count a rank's rows.
     """
     kind = kind_of(node)
     if isinstance(node, Whole):

@@ -111,7 +111,7 @@ class _Repetition(Run):
 def _fitted(node: Any, saved: State | None) -> State:
     """The state to read a node from. Raises if another kind of node saved it."""
     start = _start(node)
-    # Releases up to 0.1 saved only the node below a buffer, and counted rows of another order.
+    # A state of version 0.1 has only the node below a buffer, and counts rows in another order.
     if saved and kind_of(node) == buffer.KIND and "round" not in saved:
         return buffer.start(node, saved)
     if saved and "round" in start.get("tables", ()) and "round" not in saved.get("tables", ()):

@@ -64,7 +64,7 @@ def for_pass(chain: Any, epoch: int, nodes: Any, worker: Worker | None, finish: 
 def in_first_order(
     chain: Any, epoch: int, nodes: Any, worker: Worker | None, finish: Finish
 ) -> Any:
-    """`for_pass` as version 1 of the order had it, in which `datasets` did all the dividing."""
+    """`for_pass` for version 1 of the order, in which `datasets` does all the dividing."""
     chain = finish(with_streams(chain, Stream.in_first_order), nodes, epoch)
     if worker and (chain := _by_shards(chain, *worker)):
         return internals.find("iterable_dataset:shift_ex_examples_rngs")(chain, worker[0])

@@ -56,7 +56,7 @@ class Beginning(NamedTuple):
         check_version({"version": STATE_VERSION, **state})
         chain = state["examples_iterable"]
         if not isinstance(chain, str):
-            # Releases up to 0.1 saved it as it is, and None for a worker that had not started.
+            # A state of version 0.1 holds a dict here, or None for a worker that had not started.
             return Beginning(int(state["epoch"]), as_text(chain or {}))
         if chain != _with_checksum(text := chain.partition(" ")[2]):
             raise ValueError("The state is damaged, or was edited. Load an earlier checkpoint.")

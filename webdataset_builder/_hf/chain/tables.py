@@ -165,7 +165,7 @@ def uncut(node: Any, state: State, read: Read) -> Pages:
 
     below = state["previous_state"] or state["examples_iterable"]
     rows = state["cropped_chunk_length"]
-    # Stock's node, which the first release used, also counts the whole chunks that it has cut.
+    # A state that stock's node saved also counts the whole chunks that the node has cut.
     chunks = state["num_chunks_since_previous_state"] - bool(rows)
     chunk_size = 1 if _interleaves(node.ex_iterable) else node.batch_size
     pages = read(node.ex_iterable, below)

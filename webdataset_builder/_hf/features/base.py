@@ -185,7 +185,7 @@ Tokens = dict[str, Any] | None
 
 
 class Context(NamedTuple):
-    """Where a value comes from. A stream's values carry it, so that no step can part them."""
+    """Where a value comes from. A stream's values carry it, since a step may drop `__key__`."""
 
     shard: str | None = None
     key: str | None = None
@@ -196,7 +196,7 @@ class Context(NamedTuple):
     refills: bool = False
     """Whether another row is then repeated in its place, so that ranks stay equal."""
     aspect: float | None = None
-    """That of its whole batch, if the batch is to take one size."""
+    """The aspect of its whole batch, if the batch is to take one size."""
 
     @property
     def seed(self) -> str | None:

@@ -352,7 +352,7 @@ def with_keywords(features: datasets.Features, columns: dict[str, Any]) -> datas
 
 
 def as_export(features: datasets.Features) -> datasets.Features:
-    """Features that can read our Parquet exports, for a dataset that may well be another's."""
+    """Features that read our Parquet exports, and are harmless on another builder's dataset."""
     classes: dict[type, type] = {datasets.Json: ExportedJson}
     if not datasets.config.TORCHCODEC_AVAILABLE:
         classes[datasets.Audio] = ExportedAudio

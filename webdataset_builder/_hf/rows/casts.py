@@ -42,7 +42,7 @@ def cast_table(
 ) -> pa.Table:
     """`schema` is that of `features`, which is slow to compute. Contexts and late values stay.
 
-    `for_rows`, JSON that is read as text stays so too, since `python_values` gives it its shape.
+    With `for_rows`, JSON that was read as text stays text, since `python_values` shapes it.
     """
     if table.schema == schema:
         return table

@@ -166,7 +166,7 @@ class Decoder:
     # One task
 
     def _decode_ahead(self, task: Task) -> Any:
-        """Sound is decoded when it is asked for, unless nearly all of its column has been."""
+        """Sound is decoded lazily, unless the user has read most of the column's recent sounds."""
         value = self._decode(task)
         if self._sound_demand[task.column] > 0.75 and hasattr(value, "was_read"):
             value.decode_if_lossless()
@@ -277,7 +277,7 @@ def _tasks_in(batch: Row, name: str, feature: Any) -> list[Task]:
 
 
 def _seeds_by_row(tasks: Iterable[Task]) -> dict[int, str | None]:
-    """The first value that knows its sample speaks for a row, also for what a function has made."""
+    """A row's seed is that of its first value with a context, which new values then share."""
     seeds: dict[int, str | None] = {}
     for task in tasks:
         seeds[task.row] = seeds.get(task.row) or _encoded(task.value).context.seed

@@ -1,4 +1,4 @@
-"""Late values in a stream. Plain rows carry them. Tables and tensors say that they do not."""
+"""Values that inference did not see. Plain rows carry them; tables and tensors warn of them."""
 
 import sys
 import warnings

@@ -138,7 +138,7 @@ class Tensors:
         return isinstance(feature, Image) or feature.dimension_order == "NCHW"
 
     def _after_a_step(self, value: Any, is_row: bool) -> Any:
-        """A sound or a clip that was decoded for a function, as if it had been decoded for us."""
+        """Formats a sound or a clip that a user's function has seen, like one decoded directly."""
         is_sound, source = isinstance(value, dict), value.decoded_from
         if not (source and source.feature.keywords and self.takes_arrays):
             return self.value(dict(value) if is_sound else np.asarray(value), is_row)
