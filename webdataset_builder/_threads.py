@@ -99,16 +99,21 @@ def pause(seconds: float) -> None:
         time.sleep(min(left, STOP_INTERVAL))
 
 
+def this_worker() -> tuple[int, int] | None:
+    """In a DataLoader worker, its number and the number of workers."""
+    torch_data = sys.modules.get("torch.utils.data")
+    worker = torch_data and torch_data.get_worker_info()
+    return (worker.id, worker.num_workers) if worker else None
+
+
 def thread_count(requested: int | None) -> int:
     """The threads to compute on. By default, ranks and their workers share the cores."""
     if requested:
         return requested
     ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
     processes = max(1, int(ranks)) if ranks.isdecimal() else 1
-    torch_data = sys.modules.get("torch.utils.data")
-    if worker := torch_data and torch_data.get_worker_info():
-        processes *= worker.num_workers
-    return max(1, min(MOST_DEFAULT_THREADS, _cores() // processes))
+    _, workers = this_worker() or (0, 1)
+    return max(1, min(MOST_DEFAULT_THREADS, _cores() // (processes * workers)))
 
 
 def _cores() -> int:

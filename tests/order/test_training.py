@@ -311,6 +311,30 @@ def test_padding_brings_back_no_row_that_a_rank_has_held_out(paths, shuffle):
         assert set().union(*rests) == set(ALL) - held
 
 
+@pytest.mark.parametrize("count", [1, 2, 3])
+@pytest.mark.parametrize("step", [lambda ds: ds, lambda ds: ds.shuffle(1, buffer_size=3)])
+def test_skip_drops_no_namesake_of_what_it_holds_out(tmp_path, use_sizes, step, count):
+    use_sizes(first_part=2048)
+    keys = "abcdefghaijb"
+    members = [(f"{key}.cls", b"%d" % number) for number, key in enumerate(keys)]
+    paths = [write_tar(tmp_path / "0.tar", members), write_tar(tmp_path / "1.tar", members[4:7])]
+    rest = step(stream(paths)).skip(count)
+    assert sorted(as_worker(rest, 0, 2) + as_worker(rest, 1, 2)) == sorted(numbers(rest))
+
+
+def test_a_part_that_is_only_padding_is_an_error(paths):
+    with pytest.raises(ValueError, match="mostly padding"):
+        numbers(stream(paths, rank=2, world_size=3).skip(13))
+
+
+def test_a_corrupt_frame_leaves_its_sample_out(tmp_path):
+    frames = {f"{n}.{f}.png": image_bytes(n) for n in range(3) for f in "ab"} | {"1.b.png": b"junk"}
+    options = {"columns": {"frames": "*.png"}, "on_error": "skip"}
+    dataset = stream(write_tar(tmp_path / "a.tar", frames), **options)
+    for rows in dataset, dataset.with_format("torch"):
+        assert [(row["__key__"], len(row["frames"])) for row in rows] == [("0", 2), ("2", 2)]
+
+
 def test_take_bounds_the_epochs_of_an_endless_stream(paths):
     bounded = stream(paths, shuffle=6, repeat=True).take(50)
     first, second = (

@@ -13,13 +13,14 @@ import datasets
 import fsspec.asyn
 import numpy as np
 
+from .._threads import this_worker
 from . import cached, internals
 from .chain import buffer, shares
 from .chain.inlet import adopted, inlets_of, late_names, nodes_of, salted, with_inlets
 from .chain.parts import CONCATENATION, resolved
 from .chain.run import Run
 from .chain.shares import row_count
-from .chain.start import Start, this_worker
+from .chain.start import Start
 from .chain.states import Beginning, State, as_text, deferred
 from .chain.steps import Cast, ColumnFilter, Fold, Rename, WithoutLate, aligned, kind_of, with_casts
 from .features.base import recast

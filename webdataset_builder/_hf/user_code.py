@@ -7,7 +7,7 @@ import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
 from functools import partial
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from . import internals
@@ -51,7 +51,7 @@ def _digests(value: Any, names: tuple[str, ...], seen: dict[object, Any]) -> Ite
     elif isinstance(value, FunctionType):
         names, cells = tuple(_names(value.__code__)), value.__closure__ or ()
         inner = [value.__code__, value.__defaults__, value.__kwdefaults__]
-        inner += [cell.cell_contents for cell in cells]
+        inner += [cell.cell_contents for cell in cells if cell != CellType()]
         inner += [value.__globals__[name] for name in names if name in value.__globals__]
     elif isinstance(value, ModuleType):
         inner = [vars(value)[name] for name in names if name in vars(value)]

@@ -7,7 +7,7 @@ Wherever there is an index, that verdict is kept in the cache.
 
 import hashlib
 import sys
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -25,10 +25,8 @@ from .._subset.sides import Sides
 from .._tar.samples import Samples
 from .indexed import indexed_parts, with_bytes
 from .inflate import bounded_parts
-from .part import OpenShard, Part
+from .part import OpenShard, Part, Parts
 from .report import Report
-
-Parts = Generator[Part, None, None]
 
 # The kept samples of up to this many parts are fetched together, so that requests overlap.
 MOST_FETCHED_PARTS = 32
@@ -97,7 +95,7 @@ class Chooser:
         The result is checked when the shard is read, as the number in a count file is.
         """
         path = self._path_for(stated)
-        if not (verdict := read_verdict(path)):
+        if not (verdict := read_verdict(path) if self._is_lasting else None):
             if not (samples := self.opened.sides.as_samples(stated)):
                 return None
             verdict = self.judge.verdict(Chunk.without_bytes(samples), self.opened.sides)

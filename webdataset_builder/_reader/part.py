@@ -6,7 +6,7 @@ rows that were made of it, and knows where reading stands after any number of th
 
 import sys
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Generic, NamedTuple, Self, TypeVar
@@ -83,6 +83,9 @@ class Part:
         else:
             position = Position(sample=self.first + sample)
         return position._replace(offset=None) if position and not self.is_seekable else position
+
+
+Parts = Generator[Part, None, None]
 
 
 def position_of(samples: Samples, sample: int, number: int) -> Position:

@@ -42,11 +42,9 @@ from .choosing import Chooser, matched
 from .indexed import indexed_parts
 from .inflate import bounded_parts
 from .lookahead import Lookahead
-from .part import Batch, Cursor, Grid, OpenShard, Part, settle
+from .part import Batch, Cursor, Grid, OpenShard, Part, Parts, settle
 from .report import Report
 from .sequential import NeedsRandomAccess, sequential_parts
-
-Parts = Generator[Part, None, None]
 
 START = Position()
 MOST_OPENED_AHEAD = 4

@@ -115,8 +115,9 @@ class LocalFile(PlainSource):
     def expect(self, start: int, stop: int) -> None:
         """Asks Linux to read these bytes in the background, unless the last of them is cached."""
         if sys.platform == "linux" and start < stop:
-            with self._open()[0] as file:
-                with suppress(OSError):
+            with self._open()[0] as file, suppress(OSError):
+                # Not every Python, nor every file system, can read without waiting.
+                with suppress(OSError, AttributeError):
                     if os.preadv(file.fileno(), [bytearray(1)], stop - 1, os.RWF_NOWAIT):
                         return
                 for at in range(start, stop, LARGEST_ADVICE):

@@ -1,22 +1,24 @@
 """A split as a stream of batches that can be divided, reordered and resumed."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from .. import _sizes
 from .._errors import WebDatasetError
 from .._index.shard import Position, Shard
 from .._order.epoch import FEWEST_WHOLE_SHARDS, MOST_SHARES, Cut, Division, Order, Span
-from .._order.stretches import Stretches, cut, stretch, without
+from .._order.stretches import Stretches, cut, length, stretch, without
 from .._plan.plan import Ordering
 from .._reader.counts import counted, split_spans
 from .._reader.part import Batch
 from .._reader.reader import Reader, whole_spans
+from .._tar.keys import KEY, URL
 from .checkpoint import (
     START,
     STATE_VERSION,
@@ -32,6 +34,9 @@ from .checkpoint import (
 from .gauge import Gauge
 from .resume import EarlierRun, SavedWorker, own_workers
 from .share import Epoch, Share, order_of
+
+Places = dict[tuple[str, str], set[object]]
+"""Samples by URL and key. A shard may hold a key twice, so each also has its place, if known."""
 
 
 class Rows(NamedTuple):
@@ -57,7 +62,10 @@ class Stream:
     kept: tuple[Rows, ...] = ()
     """What each `take` or `skip` kept of the stream before it. `division` divides the last."""
     held_out: tuple[int, ...] = ()
-    """How many rows each `skip` drops by their keys. A state records this, to notice a change."""
+    """How many rows each `skip` has added to `dropped`. A state has to name these numbers."""
+    dropped: Places = field(default_factory=dict)
+    sighted: Places | None = None
+    """If given, each sample that is read is noted here."""
 
     @staticmethod
     def of(
@@ -97,7 +105,7 @@ class Stream:
     @property
     def row_count(self) -> int | None:
         """The rows of this share in this epoch, if that is known."""
-        if (total := self.total) is None or self.options.repeat:
+        if (total := self.total) is None or self.options.repeat or self.held_out:
             return None
         if self.reader.plan.on_error == "skip" and not self.refills:
             return None
@@ -146,6 +154,11 @@ class Stream:
             earlier, (division, start, _) = self.kept[:-1], self.kept[-1]
         kept = Rows(division, start + rows.start, start + rows.start + len(rows))
         return replace(self, kept=(*earlier, kept), division=whole)
+
+    def without(self, samples: Places, count: int) -> "Stream":
+        """Drops these samples wherever they come. They were the first `count` rows of some pass."""
+        dropped = {name: at | self.dropped.get(name, set()) for name, at in samples.items()}
+        return replace(self, dropped=self.dropped | dropped, held_out=(*self.held_out, count))
 
     def resharded(self) -> "Stream":
         size = _sizes.RESHARDED_SPAN
@@ -225,9 +238,31 @@ class Stream:
         with closing(self._epochs(start._replace(skip=0))) as batches:
             for batch in batches:
                 if skip < len(batch.table):
-                    yield _without_first(batch, skip) if skip else batch
+                    yield from self._sifted(_without_first(batch, skip) if skip else batch)
                 skip = max(0, skip - len(batch.table))
                 del batch
+
+    def _sifted(self, batch: Batch[Checkpoint]) -> list[Batch[Checkpoint]]:
+        """The batch without the samples that are `dropped`, unless no row is left."""
+        if self.sighted is None and not self.dropped:
+            return [batch]
+        table, numbers, after = batch
+
+        def place(row: int) -> object:
+            if self.options.is_planned:
+                return None
+            span, sample, *_ = after(row).positions[0]
+            return self.listed[span].shard, sample or self.listed[span].start
+
+        kept = []
+        for row, name in enumerate(names_in(table)):
+            if self.sighted is not None:
+                self.sighted.setdefault(name, set()).add(place(row))
+            if name not in self.dropped or place(row) not in self.dropped[name]:
+                kept.append(row)
+        if len(kept) in (0, len(table)):
+            return [batch] if kept else []
+        return [Batch(table.take(kept), numbers[kept], lambda rows: after(kept[rows - 1] + 1))]
 
     def _epochs(self, start: Checkpoint) -> Generator[Batch[Checkpoint], None, None]:
         while True:
@@ -280,7 +315,13 @@ class Stream:
         places = self._order(0).moved(samples, order)
         # Padding comes from these samples too, so it can bring in none that were held out.
         padded = np.concatenate([places, places + order.total])
-        return cut(padded, *self.division.bounds(last - first))
+        share_of_kept = cut(padded, *self.division.bounds(last - first))
+        if length(share_of_kept) < self.division.size(last - first):
+            raise ValueError(
+                "What `take` or `skip` has left of this rank's share is mostly padding. Call it "
+                "before the stream is split, or pass remainder='drop'."
+            )
+        return share_of_kept
 
     def _order(self, epoch: int) -> Order:
         counts = np.array([shard.count for shard in self._counted.shards], np.int64)
@@ -293,6 +334,10 @@ class Stream:
             return self
         shards = counted(self.reader, self.shards)
         return replace(self, shards=shards, identity=Identity(self.reader, shards, True))
+
+
+def names_in(table: pa.Table) -> Iterator[tuple[str, str]]:
+    return zip(table[URL].to_pylist(), table[KEY].to_pylist(), strict=True)
 
 
 def _without_first(batch: Batch[Checkpoint], count: int) -> Batch[Checkpoint]:

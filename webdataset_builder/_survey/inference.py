@@ -12,8 +12,8 @@ import pyarrow as pa
 from .._columns.types import Schema, has_drifted
 from .._index.shard import Shard
 from .._options import DefaultCount
-from .._reader.part import Part, settle
-from .._reader.reader import Parts, Reader, whole_spans
+from .._reader.part import Part, Parts, settle
+from .._reader.reader import Reader, whole_spans
 from .._reader.report import Report
 from .._tar.members import BLOCK
 from .grouping import GroupingCheck

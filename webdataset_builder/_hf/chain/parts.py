@@ -10,10 +10,10 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
-from ..._tar.buffers import Ints
+from ..._errors import public_url
+from ..._stream.stream import Places, names_in
 from ..._tar.keys import KEY, URL
 from .. import internals
 from ..rows.values import Row
@@ -30,10 +30,7 @@ _DECODING = {"Align", "Cast", "FormattedExamplesIterable"}
 _CHANGING_COLUMNS = {"Rename", "WithoutLate", "SelectColumnsIterable"}
 # These make one row of each row, unless they work on batches or skip corrupt media.
 ROW_BY_ROW = {*_DECODING, *_CHANGING_COLUMNS, _REBATCHING, "MappedExamplesIterable"}
-_KEEPING_KEYS = {*_DECODING, *FILTERS, *REORDERING, _REBATCHING, SKIP, "Without"}
-
-Sample = tuple[str, str]
-"""A shard's URL and a key."""
+_KEEPING_KEYS = {*_DECODING, *FILTERS, *REORDERING, _REBATCHING, SKIP}
 
 
 def resolved(node: Any, everywhere: bool = True, is_one_shard: bool = False) -> Any:
@@ -51,7 +48,8 @@ def resolved(node: Any, everywhere: bool = True, is_one_shard: bool = False) -> 
     if chain := by_count(node):
         return chain
     if kind == SKIP and _reads_each_shard_once(node) and (keys := _keys_only(node.ex_iterable)):
-        return _without(resolved(node.ex_iterable, everywhere, is_one_shard), keys, node.n)
+        below = resolved(node.ex_iterable, everywhere, is_one_shard)
+        return _without(below, keys, node.n) or _whole(node, is_one_shard)
     return _whole(node, is_one_shard)
 
 
@@ -99,37 +97,16 @@ def by_count(node: Any) -> Any:
 # Otherwise `skip` finds the keys of its rows, and drops those samples wherever they come.
 
 
-class Without(Step):
-    """Stands right above an inlet."""
-
-    def __init__(self, ex_iterable: Any, samples: set[Sample]) -> None:
-        super().__init__(ex_iterable)
-        self._samples = samples
-
-    def __iter__(self) -> Iterator[tuple[Any, Row]]:
-        return (
-            (k, row) for k, row in self.ex_iterable if (row[URL], row[KEY]) not in self._samples
-        )
-
-    def apply(self, table: pa.Table) -> tuple[pa.Table, Ints | None]:
-        is_kept = np.array([sample not in self._samples for sample in _samples_in(table)])
-        return (table, None) if is_kept.all() else (table.filter(is_kept), np.flatnonzero(is_kept))
-
-
 class KeyRows(Link):
     """Stands for a step without tables, since `.shuffle()` mixes rows and tables differently."""
 
     def __iter__(self) -> Iterator[tuple[Any, Row]]:
         for _, table in self.ex_iterable.iter_arrow():
-            yield from ((0, {URL: url, KEY: key}) for url, key in _samples_in(table))
-
-    def _init_state_dict(self) -> Any:
-        self._state_dict = self.ex_iterable._init_state_dict()
-        return self._state_dict
+            yield from ((0, {URL: url, KEY: key}) for url, key in names_in(table))
 
 
 def _reads_each_shard_once(chain: Any) -> bool:
-    urls = [shard.url for inlet in inlets_of(chain) for shard in inlet.stream.shards]
+    urls = [public_url(shard.url) for inlet in inlets_of(chain) for shard in inlet.stream.shards]
     return len(set(urls)) == len(urls)
 
 
@@ -149,21 +126,21 @@ def _keys_only(node: Any, needs_values: bool = False) -> Any:
 
 
 def _without(chain: Any, keys: Any, count: int) -> Any:
-    run = Run(keys)
+    """None if one of the rows has a namesake, since its key then does not tell which it is."""
+    sighted: Places = {}
+    run = Run(with_streams(keys, lambda stream: replace(stream, sighted=sighted)))
     run._init_state_dict()
     rows = KeyRows(run) if run.iter_arrow else run
-    samples = {(row[URL], row[KEY]) for _, row in islice(rows, count)}
+    names = [(row[URL], row[KEY]) for _, row in islice(rows, count)]
+    if any(len(sighted[name]) > 1 for name in names):
+        return None
 
-    def above(inlet: ShardsIterable) -> Without:
-        stream = replace(inlet.stream, held_out=(*inlet.stream.held_out, count))
+    def without(inlet: ShardsIterable) -> ShardsIterable:
+        stream = inlet.stream.without({name: sighted[name] for name in names}, count)
         # In another epoch's order, a rank would read what the other ranks have held out.
-        return Without(inlet.over(stream, is_pinned=stream.ranks.world_size > 1), samples)
+        return inlet.over(stream, is_pinned=stream.ranks.world_size > 1)
 
-    return with_inlets(chain, above)
-
-
-def _samples_in(table: pa.Table) -> Iterator[Sample]:
-    return zip(table[URL].to_pylist(), table[KEY].to_pylist(), strict=True)
+    return with_inlets(chain, without)
 
 
 # As a last resort, each worker reads the whole part and keeps every n-th row.

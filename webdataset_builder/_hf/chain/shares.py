@@ -182,7 +182,8 @@ def _is_in_step(chain: Any) -> bool:
     def may_drop(node: Any) -> bool:
         function = getattr(getattr(node, "function", None), "__module__", None) or ""
         is_users_batch = getattr(node, "batched", False) and not function.startswith("datasets.")
-        return is_users_batch or kind_of(node) in {*FILTERS, "Without"}
+        is_sifted = isinstance(node, ShardsIterable) and node.stream.held_out
+        return bool(is_users_batch or is_sifted or kind_of(node) in FILTERS)
 
     return not any(map(may_drop, nodes_of(chain)))
 

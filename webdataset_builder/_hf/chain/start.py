@@ -1,25 +1,18 @@
 """Where a stream's next pass begins. It is shared with the processes of DataLoader workers."""
 
 import os
-import sys
 import traceback
 from typing import Any
 
 import numpy as np
 
+from ..._threads import this_worker
 from .. import internals
 from .states import Beginning
 
 # The places in the shared array. From `_USED` on, each worker has one.
 _EPOCH, _LOADS, _IS_READ_BY_WORKERS, _USED = range(4)
 _MOST_WORKERS = 1000
-
-
-def this_worker() -> tuple[int, int] | None:
-    """In a DataLoader worker, its number and the number of workers."""
-    torch_data = sys.modules.get("torch.utils.data")
-    worker = torch_data and torch_data.get_worker_info()
-    return (worker.id, worker.num_workers) if worker else None
 
 
 class Start:

@@ -30,7 +30,7 @@ from ..rows.values import (
     one_array,
     python_values,
 )
-from .inlet import adopted, inlets_of, late_names, merger
+from .inlet import adopted, inlets_of, late_names, merger, over
 
 
 class Link(internals.Node):
@@ -53,9 +53,12 @@ class Link(internals.Node):
     def reshard_data_sources(self, *arguments: Any, **keywords: Any) -> Self:
         return self._over(self.ex_iterable.reshard_data_sources(*arguments, **keywords))
 
+    def _init_state_dict(self) -> Any:
+        self._state_dict = self.ex_iterable._init_state_dict()
+        return self._state_dict
+
     def _over(self, ex_iterable: Any) -> Self:
-        link = copy.copy(self)
-        link.ex_iterable, link._state_dict = ex_iterable, None
+        link: Self = over(self, [ex_iterable])
         return link
 
 
@@ -84,10 +87,6 @@ class Step(Link):
 
     def _iter_arrow(self) -> Iterator[tuple[Any, pa.Table]]:
         return ((key, self.apply(table)[0]) for key, table in self.ex_iterable.iter_arrow())
-
-    def _init_state_dict(self) -> Any:
-        self._state_dict = self.ex_iterable._init_state_dict()
-        return self._state_dict
 
 
 class Rename(Step):

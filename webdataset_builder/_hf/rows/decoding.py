@@ -84,14 +84,18 @@ class Decoder:
         self._ahead = Ahead(_foreseen_size, _decoded_size)
         self._draws_so_far = 0
         self._last_kept: Row = {}
+        self._lost: Task | None = None
+        """A task of the latest row whose member was skipped."""
         self._sound_demand = dict.fromkeys(self.media, 0.0)
 
     def rows(self, rows: list[Row]) -> Generator[Row, None, None]:
         """Media are decoded a little ahead of the row in use. A skipped member becomes None."""
         batch = {name: [row.get(name) for row in rows] for name in (*self.media, KEY, URL)}
         tasks = sorted(chain(*self._tasks(batch).values()), key=attrgetter("row"))
-        with closing(self._ahead.map(self._decode_ahead, tasks, self._pace(tasks))) as results:
+        with closing(self._ahead.map(self._decode_ahead, tasks, self._pace(tasks))) as decoded:
+            results = map(self._noted, tasks, decoded)
             for given in rows:
+                self._lost = None
                 row = given | {n: self._filled(given[n], n, results) for n in self._present(given)}
                 sounds = [(n, row[n]) for n in self.media if hasattr(row.get(n), "was_read")]
                 if self._tensors:
@@ -101,17 +105,20 @@ class Decoder:
                     self._sound_demand[name] += (sound.was_read - self._sound_demand[name]) / 8
 
     def kept_rows(self, rows: list[Row]) -> Generator[Row | Skipped, None, None]:
-        """`rows` for a stream, which leaves out a row if one of its columns is corrupt."""
+        """`rows` for a stream, which leaves out a row if any of its media is corrupt."""
         with closing(self.rows(rows)) as decoded:
             for row, given in zip(decoded, rows, strict=True):
-                lost = [given[n] for n in self._present(row) if row[n] is None and given[n]]
-                if lost:
-                    context = Encoded.of(lost[0]).context
+                if self._lost:
+                    context = _encoded(self._lost.value).context
                     refills = context.refills if context.pass_name else self._origin.refills
                     yield Skipped(refills, context.aspect == self._last_aspect())
                 else:
                     self._last_kept = given
                     yield row
+
+    def _noted(self, task: Task, result: Any) -> Any:
+        self._lost = self._lost or (task if result is None else None)
+        return result
 
     def _last_aspect(self) -> float | None:
         values = (self._last_kept.get(name) for name in self.media)
