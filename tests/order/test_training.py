@@ -313,13 +313,20 @@ def test_padding_brings_back_no_row_that_a_rank_has_held_out(paths, shuffle):
 
 @pytest.mark.parametrize("count", [1, 2, 3])
 @pytest.mark.parametrize("step", [lambda ds: ds, lambda ds: ds.shuffle(1, buffer_size=3)])
-def test_skip_drops_no_namesake_of_what_it_holds_out(tmp_path, use_sizes, step, count):
+@pytest.mark.parametrize("options", [{}, {"batch_size": 2}, {"shuffle": 3, "on_error": "skip"}])
+def test_skip_drops_no_namesake_of_what_it_holds_out(tmp_path, use_sizes, options, step, count):
     use_sizes(first_part=2048)
     keys = "abcdefghaijb"
     members = [(f"{key}.cls", b"%d" % number) for number, key in enumerate(keys)]
     paths = [write_tar(tmp_path / "0.tar", members), write_tar(tmp_path / "1.tar", members[4:7])]
-    rest = step(stream(paths)).skip(count)
-    assert sorted(as_worker(rest, 0, 2) + as_worker(rest, 1, 2)) == sorted(numbers(rest))
+    source = step(stream(paths, **options))
+    for rest in source.skip(count), source.filter(bool).skip(count):
+        assert sorted(as_worker(rest, 0, 2) + as_worker(rest, 1, 2)) == sorted(numbers(rest))
+
+
+def test_skip_finds_its_rows_among_bundled_shards(tmp_path):
+    rest = stream(write_shards(tmp_path, [3] * 20)).skip(7)
+    assert sorted(as_worker(rest, 0, 2) + as_worker(rest, 1, 2)) == list(range(7, 60))
 
 
 def test_a_part_that_is_only_padding_is_an_error(paths):

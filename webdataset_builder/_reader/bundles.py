@@ -34,8 +34,11 @@ class Bundle(Part):
     """The number of each shard's first sample, and the number of all."""
 
     def urls(self) -> tuple[list[str], Ints]:
-        shards = self.firsts.searchsorted(self.first + np.arange(len(self)), "right") - 1
+        shards = self.firsts.searchsorted(super().numbers(), "right") - 1
         return [source.url for source in self.sources], shards
+
+    def numbers(self) -> Ints:
+        return super().numbers() - self.firsts[self.urls()[1]]
 
     def blame(self, error: E, sample: int) -> E:
         shard = self._shard_of(sample)

@@ -54,6 +54,10 @@ class Part:
         """The shards, and which of them each sample is from."""
         return [self.source.url], np.zeros(len(self), np.int8)
 
+    def numbers(self) -> Ints:
+        """Each sample's number in its shard."""
+        return self.first + np.arange(len(self))
+
     def blame(self, error: E, sample: int) -> E:
         """The error, naming the sample's shard."""
         return error.in_shard(self.source.url)
@@ -215,7 +219,7 @@ def settle(part: Part, conversion: Conversion, report: Report) -> Iterator[Batch
         return part.position(int(good[rows]) if rows < len(good) else stop)
 
     kept = table.take(good) if bad else table.slice(0, stop)
-    batches = [Batch(kept, part.first + good, after)] if len(good) else []
+    batches = [Batch(kept, part.numbers()[good], after)] if len(good) else []
     return _handed_over(batches, fatal and part.blame(fatal, stop))
 
 

@@ -47,6 +47,7 @@ from .report import Report
 from .sequential import NeedsRandomAccess, sequential_parts
 
 START = Position()
+NUMBER = "__number__"
 MOST_OPENED_AHEAD = 4
 # Each thread holds a part or two, and more threads would only queue for the GIL.
 MOST_THREADS = 2
@@ -64,6 +65,8 @@ class Reader:
     peers: int = 1
     """The readers, this one included, that divide the memory and the threads among them."""
     has_threads: bool = True
+    has_numbers: bool = False
+    """Whether `batches` have the column `NUMBER`, with each row's number in its shard."""
     stops_early: bool = False
     """True for a reader that may stop at any sample, and so does no work ahead."""
 
@@ -96,6 +99,8 @@ class Reader:
 
         def converted(part: Part) -> tuple[Part, Conversion]:
             conversion = self.convert(part, self.plan.schema, unknown)
+            if self.has_numbers:
+                conversion.table = conversion.table.append_column(NUMBER, [part.numbers()])
             part.drop_bytes()
             return part, conversion
 

@@ -17,7 +17,7 @@ from .._order.stretches import Stretches, cut, length, stretch, without
 from .._plan.plan import Ordering
 from .._reader.counts import counted, split_spans
 from .._reader.part import Batch
-from .._reader.reader import Reader, whole_spans
+from .._reader.reader import NUMBER, Reader, whole_spans
 from .._tar.keys import KEY, URL
 from .checkpoint import (
     START,
@@ -35,8 +35,8 @@ from .gauge import Gauge
 from .resume import EarlierRun, SavedWorker, own_workers
 from .share import Epoch, Share, order_of
 
-Places = dict[tuple[str, str], set[object]]
-"""Samples by URL and key. A shard may hold a key twice, so each also has its place, if known."""
+Numbers = dict[tuple[str, str], set[int]]
+"""Samples' numbers in their shard, by URL and key. A shard may hold a key twice."""
 
 
 class Rows(NamedTuple):
@@ -63,8 +63,8 @@ class Stream:
     """What each `take` or `skip` kept of the stream before it. `division` divides the last."""
     held_out: tuple[int, ...] = ()
     """How many rows each `skip` has added to `dropped`. A state has to name these numbers."""
-    dropped: Places = field(default_factory=dict)
-    sighted: Places | None = None
+    dropped: Numbers = field(default_factory=dict)
+    sighted: Numbers | None = None
     """If given, each sample that is read is noted here."""
 
     @staticmethod
@@ -155,7 +155,7 @@ class Stream:
         kept = Rows(division, start + rows.start, start + rows.start + len(rows))
         return replace(self, kept=(*earlier, kept), division=whole)
 
-    def without(self, samples: Places, count: int) -> "Stream":
+    def without(self, samples: Numbers, count: int) -> "Stream":
         """Drops these samples wherever they come. They were the first `count` rows of some pass."""
         dropped = {name: at | self.dropped.get(name, set()) for name, at in samples.items()}
         return replace(self, dropped=self.dropped | dropped, held_out=(*self.held_out, count))
@@ -242,23 +242,22 @@ class Stream:
                 skip = max(0, skip - len(batch.table))
                 del batch
 
+    @property
+    def _sifts(self) -> bool:
+        return self.sighted is not None or bool(self.dropped)
+
     def _sifted(self, batch: Batch[Checkpoint]) -> list[Batch[Checkpoint]]:
         """The batch without the samples that are `dropped`, unless no row is left."""
-        if self.sighted is None and not self.dropped:
+        if not self._sifts:
             return [batch]
         table, numbers, after = batch
 
-        def place(row: int) -> object:
-            if self.options.is_planned:
-                return None
-            span, sample, *_ = after(row).positions[0]
-            return self.listed[span].shard, sample or self.listed[span].start
-
         kept = []
-        for row, name in enumerate(names_in(table)):
+        for row, sample in enumerate(zip(names_in(table), table[NUMBER].to_pylist(), strict=True)):
+            name, number = sample
             if self.sighted is not None:
-                self.sighted.setdefault(name, set()).add(place(row))
-            if name not in self.dropped or place(row) not in self.dropped[name]:
+                self.sighted.setdefault(name, set()).add(number)
+            if number not in self.dropped.get(name, ()):
                 kept.append(row)
         if len(kept) in (0, len(table)):
             return [batch] if kept else []
@@ -287,14 +286,15 @@ class Stream:
 
     def _epoch(self, start: Checkpoint) -> Generator[Batch[Checkpoint], None, Checkpoint]:
         dealt = start.dealt.get(start.repeats)
+        reader = replace(self.reader, has_numbers=self._sifts)
         if not (self.options.is_planned or dealt):
-            return Epoch(self.reader, self.shards, Share(self.listed)).batches(start, None)
+            return Epoch(reader, self.shards, Share(self.listed)).batches(start, None)
         shards = list(self._counted.shards)
         for shard, *position in dealt.landmarks if dealt else ():
             landmarks = *shards[shard].landmarks, Position(0, *position)
             shards[shard] = replace(shards[shard], landmarks=landmarks)
         everything = partial(self._everything, self.epoch + start.repeats)
-        epoch = Epoch(self.reader, shards, self._share(start))
+        epoch = Epoch(reader, shards, self._share(start))
         return epoch.batches(start, everything if self.refills else None)
 
     def _share(self, start: Checkpoint) -> Share:

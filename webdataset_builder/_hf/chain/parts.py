@@ -13,7 +13,7 @@ from typing import Any
 import pyarrow as pa
 
 from ..._errors import public_url
-from ..._stream.stream import Places, names_in
+from ..._stream.stream import Numbers, names_in
 from ..._tar.keys import KEY, URL
 from .. import internals
 from ..rows.values import Row
@@ -127,7 +127,7 @@ def _keys_only(node: Any, needs_values: bool = False) -> Any:
 
 def _without(chain: Any, keys: Any, count: int) -> Any:
     """None if one of the rows has a namesake, since its key then does not tell which it is."""
-    sighted: Places = {}
+    sighted: Numbers = {}
     run = Run(with_streams(keys, lambda stream: replace(stream, sighted=sighted)))
     run._init_state_dict()
     rows = KeyRows(run) if run.iter_arrow else run
