@@ -5,7 +5,6 @@ exact text. `join` gives the narrowest type that holds the values of two types u
 type is written `[item]` and an object type `{key: type}`.
 """
 
-import operator
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import reduce
@@ -253,8 +252,8 @@ def has_drifted(written: Schema, widest: Schema) -> bool:
     NULL and JSON are stored alike, but count as different here. Otherwise a column that widens
     from NULL to INT to JSON would seem to stop drifting, after tables had been left unwritten.
     """
-    types = (arrow_type(schema, null=pa.null()) for schema in (written, widest))
-    return bool(operator.ne(*types)) or needed_lengths(written) != needed_lengths(widest)
+    old, new = (arrow_type(schema, null=pa.null()) for schema in (written, widest))
+    return bool(old != new) or needed_lengths(written) != needed_lengths(widest)
 
 
 def needed_lengths(schema: Schema) -> dict[str, tuple[int, ...]]:

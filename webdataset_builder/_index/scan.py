@@ -156,9 +156,9 @@ def _likely_headers(source: Source, start: int, count: int) -> tuple[Bytes, Rang
                 break
             if header % BLOCK or len(piece) < PIECE:
                 break
-            # An extended header and the header that it extends must lie in one range.
             if end >= 2 * PIECE:
-                pieces[-1] = piece[: header + BLOCK]
-            start += end if end >= 2 * PIECE else PIECE
+                pieces[-1], start = piece[: header + BLOCK], start + end
+            else:  # An extended header and the header that it extends must lie in one range.
+                start += PIECE
     ranges = Ranges.merged(np.array(starts), np.add(starts, list(map(len, pieces))))
     return np.frombuffer(b"".join(pieces), np.uint8), ranges

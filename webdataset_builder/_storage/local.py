@@ -95,22 +95,15 @@ class LocalFile(PlainSource):
         if not reads:
             return NO_MEMBERS
         # The first few soon tell the caller how far apart the members lie.
-        rows = (
-            pooled((MOST_WALKED if start else FIRST_WALKED) * 5 * 8).view(np.int64).reshape(-1, 5)
-        )
-        names = pooled(MOST_NAME_BYTES)
+        most = MOST_WALKED if start else FIRST_WALKED
+        rows, text = pooled(most * 5 * 8).view(np.int64).reshape(most, 5), pooled(MOST_NAME_BYTES)
         with self._open()[0] as file:
-            count = reads.walk(file.fileno(), start, rows, names)
+            count = reads.walk(file.fileno(), start, rows, text)
         starts, offsets, sizes, is_directory, ends = rows[:count].T.copy()
-        buffers = [
-            None,
-            pa.py_buffer(np.append(0, ends)),
-            pa.py_buffer(names[: ends.max(initial=0)].copy()),
-        ]
+        bounds = np.append(0, ends)
+        names = gather(text[: bounds[-1]].copy(), bounds[:-1], np.diff(bounds))
         kinds = np.where(is_directory, DIRECTORY, FILE).astype(np.uint8)
-        return Members(
-            pa.Array.from_buffers(pa.large_binary(), count, buffers), starts, offsets, sizes, kinds
-        )
+        return Members(names, starts, offsets, sizes, kinds)
 
     def expect(self, start: int, stop: int) -> None:
         """Asks Linux to read these bytes in the background, unless the last of them is cached."""
